@@ -17,15 +17,15 @@ from mlkernels.cli._arguments import (
     parse_float,
     parse_positive_int,
 )
-from mlkernels.recipes.classifier import Classifier, Prediction
 from mlkernels.recipes.data import iter_image_files, mark_output_directory
 from mlkernels.recipes.errors import InputError
 from mlkernels.recipes.images import read_image
+from mlkernels.recipes.inference.classifier import Classifier, Prediction
+from mlkernels.recipes.inference.serialization import load_classifier
+from mlkernels.recipes.inference.writers import WRITERS, escape_unprintable
 from mlkernels.recipes.progress import track_progress
 from mlkernels.recipes.recipe import Recipe
-from mlkernels.recipes.serialization import load_classifier
 from mlkernels.recipes.training import Settings
-from mlkernels.recipes.writers import WRITERS, escape_unprintable
 
 _MAX_ATTENTION_MAPS = 8
 

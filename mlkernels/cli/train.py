@@ -20,7 +20,7 @@ from mlkernels.recipes import distributed
 from mlkernels.recipes.data import Data
 from mlkernels.recipes.errors import InputError
 from mlkernels.recipes.heads import get_head_names
-from mlkernels.recipes.serialization import (
+from mlkernels.recipes.inference.serialization import (
     load_classifier,
     validate_model_directory,
 )

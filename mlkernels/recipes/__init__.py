@@ -9,7 +9,6 @@
 """
 
 from mlkernels.recipes.backbone import Backbone, preprocessing_for
-from mlkernels.recipes.classifier import Classifier, Prediction
 from mlkernels.recipes.comparison import Experiment, Report, Result, compare
 from mlkernels.recipes.data import (
     Data,
@@ -22,11 +21,12 @@ from mlkernels.recipes.data import (
     split,
 )
 from mlkernels.recipes.errors import InputError
+from mlkernels.recipes.evaluation import class_scores, fit_thresholds, score
 from mlkernels.recipes.heads import get_head_names, get_recipe
 from mlkernels.recipes.images import Preprocessing, read_image
-from mlkernels.recipes.metrics import class_scores, fit_thresholds, score
+from mlkernels.recipes.inference.classifier import Classifier, Prediction
+from mlkernels.recipes.inference.serialization import load_classifier
 from mlkernels.recipes.recipe import Recipe
-from mlkernels.recipes.serialization import load_classifier
 from mlkernels.recipes.tagger import TrainingResult, extend_classifier, train_classifier
 from mlkernels.recipes.training import Settings, fit, predict
 

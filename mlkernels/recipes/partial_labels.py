@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mlkernels.heads.ctran.labels import UNKNOWN
-from mlkernels.recipes.metrics import class_scores
+from mlkernels.recipes.evaluation import class_scores
 from mlkernels.utils.validation import check_probability, check_shapes
 
 _METRIC_NAMES = ("mAP", "CP", "CR", "CF1", "OP", "OR", "OF1")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mlkernels.recipes.metrics import class_scores
+from mlkernels.recipes.evaluation import class_scores
 from mlkernels.utils.validation import check_range, check_shapes
 from mlkernels.viz.frequency import FEW_SHOT, MANY_SHOT
 

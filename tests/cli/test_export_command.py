@@ -15,7 +15,7 @@ from mlkernels.recipes import (
     load_classifier,
     read_image,
 )
-from mlkernels.recipes.export import export_onnx
+from mlkernels.recipes.inference.export import export_onnx
 
 
 def test_onnx_file_alone_reproduces_predictions(tagger_directory, tmp_path, capsys):

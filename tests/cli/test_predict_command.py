@@ -8,7 +8,7 @@ from PIL import Image
 
 from mlkernels.__main__ import main
 from mlkernels.recipes import Prediction, load_data
-from mlkernels.recipes.writers import CsvWriter
+from mlkernels.recipes.inference.writers import CsvWriter
 from tests.recipes.datasets import CHANNEL_NAMES, write_channel_image
 
 EXPECTED = {"=a.png": ["=red"], "b.png": ["grün", "light blue"], "nested/c.png": []}

@@ -3,7 +3,7 @@ import torch
 from sklearn.metrics import f1_score
 
 from mlkernels.recipes.data import SparseLabels
-from mlkernels.recipes.metrics import classification, compute_micro_f1, fit_thresholds
+from mlkernels.recipes.evaluation import compute_micro_f1, fit_thresholds, metrics
 from mlkernels.recipes.tagger.train import compute_metrics
 
 
@@ -23,7 +23,7 @@ def test_sparse_targets_are_scored_in_blocks(monkeypatch):
         assert len(labels) <= 7
         return to_dense(labels)
 
-    monkeypatch.setattr(classification, "_BLOCK_NUMEL", 7 * 6)
+    monkeypatch.setattr(metrics, "_BLOCK_NUMEL", 7 * 6)
     monkeypatch.setattr(SparseLabels, "to_dense", convert_block)
     assert compute_metrics(logits, SparseLabels.from_dense(targets), thresholds) == expected
 

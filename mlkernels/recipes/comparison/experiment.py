@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from mlkernels.recipes.backbone import Backbone
-from mlkernels.recipes.classifier import Classifier
 from mlkernels.recipes.data import Data, FeatureDataset
-from mlkernels.recipes.metrics import fit_thresholds, score
+from mlkernels.recipes.evaluation import fit_thresholds, score
+from mlkernels.recipes.inference.classifier import Classifier
 from mlkernels.recipes.recipe import Recipe
 from mlkernels.recipes.training import Settings
 from mlkernels.recipes.training.cost import Cost

@@ -13,7 +13,7 @@ from rich.table import Table
 
 from mlkernels.recipes import distributed
 from mlkernels.recipes.comparison.experiment import Experiment, Result
-from mlkernels.recipes.metrics import class_scores
+from mlkernels.recipes.evaluation import class_scores
 from mlkernels.recipes.tables import build_table, format_cell
 from mlkernels.viz.drawing import escape_mathtext
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mlkernels.heads.ace.head import ACEHead
 from mlkernels.heads.linear import LinearHead
 from mlkernels.recipes.data import Task
-from mlkernels.recipes.metrics.classification import BALANCED_ACCURACY, class_scores
+from mlkernels.recipes.evaluation.metrics import BALANCED_ACCURACY, class_scores
 from mlkernels.recipes.recipe import ParamGroups, Recipe
 from mlkernels.recipes.shots import shot_accuracy
 from mlkernels.viz.frequency import accuracy_by_frequency

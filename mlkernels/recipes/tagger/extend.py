@@ -18,11 +18,11 @@ from mlkernels.heads.blend import BlendedHead
 from mlkernels.heads.concatenated import ConcatenatedHead, append_linear_classes
 from mlkernels.heads.linear import LinearHead
 from mlkernels.interop.add_classes import add_classes
-from mlkernels.recipes.classifier import Classifier
 from mlkernels.recipes.data import Data, LabelledImages, Task, check_images
 from mlkernels.recipes.data.sparse_labels import Labels, SparseLabels
 from mlkernels.recipes.errors import InputError, format_list
-from mlkernels.recipes.metrics import fit_thresholds, score
+from mlkernels.recipes.evaluation import fit_thresholds, score
+from mlkernels.recipes.inference.classifier import Classifier
 from mlkernels.recipes.recipe import ParamGroups, Recipe
 from mlkernels.recipes.tagger.train import (
     MODEL_COLUMN,

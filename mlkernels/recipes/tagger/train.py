@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from mlkernels import replace_head
 from mlkernels.recipes.backbone import Backbone
-from mlkernels.recipes.classifier import Classifier
 from mlkernels.recipes.data import Data, LabelledImages, check_images
 from mlkernels.recipes.data.sparse_labels import Labels
 from mlkernels.recipes.errors import InputError
+from mlkernels.recipes.evaluation import compute_micro_f1, fit_thresholds, score
+from mlkernels.recipes.evaluation.metrics import BALANCED_ACCURACY
 from mlkernels.recipes.heads import get_recipe
-from mlkernels.recipes.metrics import compute_micro_f1, fit_thresholds, score
-from mlkernels.recipes.metrics.classification import BALANCED_ACCURACY
+from mlkernels.recipes.inference.classifier import Classifier
 from mlkernels.recipes.recipe import Recipe
 from mlkernels.recipes.tagger.blend import Blend, fit_blend, supports_adjustment
 from mlkernels.recipes.tagger.group import GroupRecipe

@@ -17,8 +17,8 @@ from mlkernels.recipes import distributed
 from mlkernels.recipes.backbone import convert_to_extractor, preprocessing_for
 from mlkernels.recipes.data import FeatureDataset, LabelledImages, Task, cache_features, split
 from mlkernels.recipes.errors import InputError
+from mlkernels.recipes.evaluation import score
 from mlkernels.recipes.images import Preprocessing
-from mlkernels.recipes.metrics import score
 from mlkernels.recipes.recipe import Recipe
 from mlkernels.recipes.training.cost import Cost, measure_cost
 from mlkernels.recipes.training.loop import fit, predict

@@ -142,7 +142,7 @@ class Classifier:
             folder: The directory to create.
             overwrite: Replace a model that is saved there. Otherwise that is an error.
         """
-        from mlkernels.recipes.serialization import save_classifier  # It imports this module.
+        from mlkernels.recipes.inference.serialization import save_classifier
 
         save_classifier(self, Path(folder), overwrite)
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from mlkernels.recipes.backbone import call_model
-from mlkernels.recipes.classifier import Classifier
 from mlkernels.recipes.errors import InputError
+from mlkernels.recipes.inference.classifier import Classifier
 
 _INPUT_NAME, _OUTPUT_NAME = "pixels", "probabilities"
 _TRACE_BATCH_SIZE, _CHECK_BATCH_SIZES = 2, (1, 3)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
-from mlkernels.recipes.classifier import Prediction
 from mlkernels.recipes.data import format_sidecar, get_sidecar_path
 from mlkernels.recipes.data.readers.label_text import join_labels
 from mlkernels.recipes.data.readers.sidecars import find_sidecar
+from mlkernels.recipes.inference.classifier import Prediction
 
 _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r", "\n")
 

@@ -21,11 +21,11 @@ from torch import nn
 from mlkernels.interop.pretrained import from_pretrained, load_config, save_pretrained
 from mlkernels.interop.storage import CONFIG_NAME, WEIGHTS_NAME, check_destination, write_model
 from mlkernels.recipes.backbone import Backbone
-from mlkernels.recipes.classifier import Classifier
 from mlkernels.recipes.data import Task
 from mlkernels.recipes.errors import InputError
 from mlkernels.recipes.heads import get_recipe
 from mlkernels.recipes.images import Preprocessing
+from mlkernels.recipes.inference.classifier import Classifier
 from mlkernels.recipes.recipe import Recipe
 
 ONNX_FILE_NAME = "model.onnx"
