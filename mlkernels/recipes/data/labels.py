@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 
 from mlkernels.recipes.data.files import hash_file
-from mlkernels.recipes.data.sparse_labels import Labels, SparseLabels, to_dense, to_sparse
+from mlkernels.recipes.data.sparse_labels import (
+    NEGATIVE,
+    POSITIVE,
+    UNKNOWN,
+    Labels,
+    SparseLabels,
+    to_dense,
+    to_sparse,
+)
 from mlkernels.recipes.errors import InputError, format_list
 from mlkernels.recipes.images import ImageDataset, Transform
 
@@ -77,7 +85,7 @@ class LabelledImages:
     Args:
         paths: The `n` image files.
         labels: Class indices `[n]` for single-label data. For multi-label data, `SparseLabels` or
-            a 0/1 tensor `[n, num_classes]`, which is stored as `SparseLabels`.
+            a tensor `[n, num_classes]` of 1, 0 and -1 (unknown), which is stored as `SparseLabels`.
         class_names: The name of each class.
 
     Attributes:
@@ -103,7 +111,7 @@ class LabelledImages:
 
     @property
     def targets(self) -> Tensor:
-        """Class indices `[n]`, or a new dense bool `[n, num_classes]`."""
+        """Class indices `[n]`, or a new dense `[n, num_classes]`, with -1 for an unknown label."""
         return to_dense(self.labels)
 
     @property
@@ -112,28 +120,28 @@ class LabelledImages:
         return to_sparse(self.labels, len(self.class_names))
 
     def class_counts(self) -> list[int]:
-        """Return the number of images of each class."""
-        class_indices = self.sparse_labels.class_indices
-        return np.bincount(class_indices, minlength=len(self.class_names)).tolist()
+        """Return the number of positive images of each class."""
+        return self.sparse_labels.count(POSITIVE).tolist()
 
     def subset(self, indices: Sequence[int]) -> "LabelledImages":
         """Return the images at `indices`, in that order."""
         paths = PathList([self.paths.strings[index] for index in indices])
         return self._replace(paths, self.sparse_labels.select(indices), self.class_names)
 
-    def with_classes(self, class_names: Sequence[str]) -> "LabelledImages":
+    def with_classes(self, class_names: Sequence[str], missing: int = NEGATIVE) -> "LabelledImages":
         """Renumber the labels by name.
 
         Args:
-            class_names: The new classes. They must include every class that has an image.
+            class_names: The new classes. They must include every class that has a positive image.
+            missing: The multi-label label of the classes that these images lack: 0 or -1 (unknown).
 
         Returns:
             The same images, with labels that index `class_names`.
         """
-        labels = self.sparse_labels
-        class_indices = remap_classes(labels.class_indices, self.class_names, class_names)
-        shape = len(self), len(class_names)
-        labels = SparseLabels.from_pairs(labels.get_row_indices(), class_indices, shape)
+        remap_classes(np.flatnonzero(self.class_counts()), self.class_names, class_names)
+        index_by_name = {name: index for index, name in enumerate(self.class_names)}
+        indices = [index_by_name.get(name, len(self.class_names)) for name in class_names]
+        labels = self.sparse_labels.append_classes(1, missing).select_classes(indices)
         return self._replace(self.paths, labels, class_names)
 
     def to_multi_label(self) -> "LabelledImages":
@@ -146,12 +154,7 @@ class LabelledImages:
             raise ValueError("other.class_names must equal class_names; call with_classes first")
         if other.multi_label != self.multi_label:
             raise ValueError(f"other.multi_label must be {self.multi_label}")
-        first, second = self.sparse_labels, other.sparse_labels
-        labels = SparseLabels(
-            np.concatenate([first.offsets, first.offsets[-1] + second.offsets[1:]]),
-            np.concatenate([first.class_indices, second.class_indices]),
-            first.num_classes,
-        )
+        labels = self.sparse_labels.concatenate(other.sparse_labels)
         paths = PathList(self.paths.strings + other.paths.strings)
         return self._replace(paths, labels, self.class_names)
 
@@ -159,7 +162,9 @@ class LabelledImages:
         """Return a hash of the images' bytes, the labels and the class names, but not the paths."""
         labels = self.sparse_labels
         digest = hashlib.sha256(ascii((list(self.class_names), self.multi_label)).encode())
-        digest.update(labels.offsets.tobytes() + labels.class_indices.tobytes())
+        entries = labels.entries.sorted_indices()
+        for array in (entries.indptr, entries.indices, entries.data, labels.count(UNKNOWN)):
+            digest.update(array.astype(np.int64).tobytes())
         for path in self.paths.strings:
             digest.update(hash_file(path))
         return digest.hexdigest()
@@ -173,7 +178,7 @@ class LabelledImages:
     ) -> "LabelledImages":
         if self.multi_label:
             return LabelledImages(paths, labels, class_names)
-        return LabelledImages(paths, torch.from_numpy(labels.class_indices), class_names)
+        return LabelledImages(paths, torch.from_numpy(labels.positives.indices).long(), class_names)
 
 
 def remap_classes(

@@ -226,7 +226,9 @@ def _convert_annotations(
         LabelledImages(PathList(source.paths), source.to_sparse_labels(), source.class_names)
         for source in sources
     ]
-    is_single_label = [(np.diff(split.sparse_labels.offsets) == 1).all() for split in splits]
+    is_single_label = [
+        (np.diff(split.sparse_labels.positives.indptr) == 1).all() for split in splits
+    ]
     if data_format == "class-directories":
         if multi_label:
             return [_merge_duplicates(split) for split in splits]
@@ -238,7 +240,9 @@ def _convert_annotations(
     if multi_label or sources[0].multi_label or not all(is_single_label):
         return splits
     return [
-        LabelledImages(s.paths, torch.from_numpy(s.sparse_labels.class_indices), s.class_names)
+        LabelledImages(
+            s.paths, torch.tensor(s.sparse_labels.positives.indices).long(), s.class_names
+        )
         for s in splits
     ]
 
@@ -248,7 +252,9 @@ def _merge_duplicates(images: LabelledImages) -> LabelledImages:
     first, rows = np.unique(find_duplicate_groups(images.paths.strings), return_inverse=True)
     labels = images.sparse_labels
     shape = len(first), labels.num_classes
-    merged = SparseLabels.from_pairs(rows[labels.get_row_indices()], labels.class_indices, shape)
+    merged = SparseLabels.from_pairs(
+        rows[labels.positives.nonzero()[0]], labels.positives.indices, shape
+    )
     return LabelledImages([images.paths.strings[i] for i in first], merged, images.class_names)
 
 
@@ -258,12 +264,12 @@ def _drop_unseen_labels(val: LabelledImages, class_names: Sequence[str]) -> Labe
     If they are at least half of its labels, the two sets disagree, and `val` is returned as is.
     """
     labels, known = val.sparse_labels, set(class_names)
-    is_known = np.array([name in known for name in val.class_names])[labels.class_indices]
+    is_known = np.array([name in known for name in val.class_names])[labels.positives.indices]
     if is_known.all() or is_known.mean() <= 0.5:
         return val
-    unseen = [val.class_names[index] for index in np.unique(labels.class_indices[~is_known])]
+    unseen = [val.class_names[index] for index in np.unique(labels.positives.indices[~is_known])]
     logger.warning("Ignored, as only validation images have them: %s", format_list(unseen))
-    pairs = labels.get_row_indices()[is_known], labels.class_indices[is_known]
+    pairs = labels.positives.nonzero()[0][is_known], labels.positives.indices[is_known]
     return LabelledImages(val.paths, SparseLabels.from_pairs(*pairs, labels.shape), val.class_names)
 
 

@@ -1,108 +1,185 @@
-"""Multi-label targets in compressed sparse row (CSR) format."""
+"""A sparse matrix of positive, negative and unknown labels."""
 
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, SupportsIndex
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from scipy import sparse
 from torch import Tensor
+
+POSITIVE, NEGATIVE, UNKNOWN = 1, 0, -1
+
+_OFFSET = 2  # Entries store `label + _OFFSET`, because scipy.sparse may drop a stored 0.
+_BLOCK_NUMEL = 2**22
 
 
 @dataclass(frozen=True, eq=False)
 class SparseLabels:
-    """A boolean matrix `[n, num_classes]` whose memory is proportional to its positive labels.
+    """A matrix `[n, num_classes]` of labels: 1 is positive, 0 negative and -1 unknown.
 
-    Indexing returns dense rows, as it does for a tensor: `labels[3]` is `[num_classes]`, and
-    `labels[[3, 5]]` or `labels[3:5]` is `[2, num_classes]`.
+    Only labels that differ from a default are stored, so memory is proportional to the number of
+    annotations, also where most labels are unknown.
+
+    Indexing returns a dense block, as it does for a tensor: `labels[3]`, `labels[[3, 5]]`,
+    `labels[:, 100:200]`, `labels[rows, 7]`. Two lists select the outer product of rows and classes.
+    The block is int8 if the matrix has an unknown label, and bool otherwise.
 
     Attributes:
-        offsets: int64 `[n + 1]`. Row `i` is `class_indices[offsets[i]:offsets[i + 1]]`.
-        class_indices: int64 `[label_count]`, sorted and unique within a row.
-        num_classes: The number of columns.
+        entries: The stored labels, plus 2.
+        defaults: int8 `[k, num_classes]`: the negative or unknown labels of rows with no entries.
+        default_indices: `[n]`: for each row, its row of `defaults`.
     """
 
-    offsets: np.ndarray
-    class_indices: np.ndarray
-    num_classes: int
+    entries: sparse.csr_array
+    defaults: np.ndarray
+    default_indices: np.ndarray
     ndim: ClassVar[int] = 2
 
     @classmethod
     def from_pairs(
-        cls, row_indices: ArrayLike, class_indices: ArrayLike, shape: tuple[int, int]
+        cls,
+        row_indices: ArrayLike,
+        class_indices: ArrayLike,
+        shape: tuple[int, int],
+        values: ArrayLike = POSITIVE,
+        default: ArrayLike = NEGATIVE,
     ) -> "SparseLabels":
-        """Build the matrix from the coordinates of its positive labels.
+        """Build the matrix from coordinates.
 
         Args:
             row_indices: `[k]`, in any order.
-            class_indices: `[k]`. Repeated (row, class) pairs count once.
+            class_indices: `[k]`. A repeated (row, class) pair takes its largest value.
             shape: (number of rows, number of classes).
+            values: The label of all pairs, or of each.
+            default: The label of the other pairs, 0 or -1: one value, or one for each class.
 
         Returns:
             The matrix.
         """
-        row_count, num_classes = shape
-        keys = np.asarray(row_indices, np.int64) * num_classes
-        keys += np.asarray(class_indices, np.int64)
-        keys.sort()
-        keys = keys[np.diff(keys, prepend=-1) != 0]
-        offsets = keys.searchsorted(np.arange(row_count + 1) * num_classes)
-        return cls(offsets, keys % max(num_classes, 1), num_classes)
+        coordinates = np.asarray(row_indices, np.int64), np.asarray(class_indices, np.int64)
+        values = np.broadcast_to(np.asarray(values, np.int8), coordinates[0].shape)
+        entries = sparse.csr_array(shape, dtype=np.int8)
+        for label in np.unique(values):
+            mask = values == label
+            pairs = mask[mask], tuple(indices[mask] for indices in coordinates)
+            entries = entries.maximum(sparse.csr_array(pairs, shape) * (label + _OFFSET))
+        defaults = np.full((1, shape[1]), default, np.int8)
+        return cls(entries, defaults, np.zeros(shape[0], np.int32))
 
     @classmethod
     def from_dense(cls, targets: Tensor) -> "SparseLabels":
-        """Return the nonzero entries of `targets`, `[n, num_classes]`."""
-        row_indices, class_indices = targets.cpu().nonzero().numpy().T
-        return cls.from_pairs(row_indices, class_indices, (len(targets), targets.shape[1]))
+        """Convert `targets` `[n, num_classes]`, whose negative values mean unknown."""
+        dense = targets.cpu().sign().to(torch.int8).numpy()
+        pairs = dense.nonzero()
+        return cls.from_pairs(pairs[0], pairs[1], (len(dense), dense.shape[1]), dense[pairs])
 
     @property
     def shape(self) -> tuple[int, int]:
         """(number of rows, number of classes)."""
         return len(self), self.num_classes
 
+    @property
+    def num_classes(self) -> int:
+        """The number of columns."""
+        return self.defaults.shape[1]
+
+    @cached_property
+    def has_unknown(self) -> bool:
+        """Whether any label is unknown."""
+        return bool(self.count(UNKNOWN).any())
+
+    @cached_property
+    def positives(self) -> sparse.csr_array:
+        """The positive labels, as a bool matrix with sorted indices."""
+        return (self.entries == POSITIVE + _OFFSET).sorted_indices()
+
     def __len__(self) -> int:
-        return len(self.offsets) - 1
+        return len(self.default_indices)
 
-    def __getitem__(self, index: SupportsIndex | slice | Sequence[int] | Tensor) -> Tensor:
-        if isinstance(index, slice):
-            return self.select(range(len(self))[index]).to_dense()
-        if np.ndim(index) > 0:  # type: ignore[arg-type]
-            return self.select(np.asarray(index)).to_dense()
-        row = range(len(self))[operator.index(index)]  # type: ignore[arg-type]
-        target = np.zeros(self.num_classes, bool)
-        target[self.class_indices[self.offsets[row] : self.offsets[row + 1]]] = True
-        return torch.from_numpy(target)
+    def __getitem__(self, index: Any) -> Tensor:
+        keys = [_to_key(key) for key in (index if isinstance(index, tuple) else (index,))]
+        block = self._select(*(key if isinstance(key, slice) else np.ravel(key) for key in keys))
+        dense = block.defaults[block.default_indices]
+        stored = block.entries.tocoo()
+        dense[stored.coords] = stored.data - _OFFSET
+        scalar_axes = [axis for axis, key in enumerate(keys) if getattr(key, "ndim", 1) == 0]
+        dense = dense.squeeze(tuple(scalar_axes))
+        return torch.from_numpy(dense if self.has_unknown else dense.view(bool))
 
-    def get_row_indices(self) -> np.ndarray:
-        """Return the row of each entry of `class_indices`, `[label_count]`."""
-        return np.arange(len(self)).repeat(np.diff(self.offsets))
+    def count(self, label: int) -> np.ndarray:
+        """Return how many rows have `label` (1, 0 or -1) in each class: int64 `[num_classes]`."""
+        stored = self.entries.tocoo()
+        row_counts = np.bincount(self.default_indices, minlength=len(self.defaults))
+        is_replaced = self.defaults[self.default_indices[stored.row], stored.col] == label
+        added, replaced = (
+            np.bincount(stored.col[mask], minlength=self.num_classes)
+            for mask in (stored.data == label + _OFFSET, is_replaced)
+        )
+        return row_counts @ (self.defaults == label) + added - replaced
 
-    def select(self, indices: ArrayLike) -> "SparseLabels":
-        """Return the rows given by integer `indices` or a boolean mask, still sparse."""
-        rows = np.asarray(indices)
-        rows = rows if rows.size else rows.astype(np.int64)
-        starts = self.offsets[:-1][rows]
-        lengths = self.offsets[1:][rows] - starts
-        offsets = np.concatenate([[0], lengths.cumsum()])
-        positions = np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
-        return SparseLabels(offsets, self.class_indices[positions], self.num_classes)
+    def select(self, indices: Any) -> "SparseLabels":
+        """Return the rows given by a slice, integer `indices` or a mask, still sparse."""
+        return self._select(_to_key(indices))
 
-    def transpose(self) -> "SparseLabels":
-        """Return the matrix `[num_classes, n]`, still sparse."""
-        shape = self.num_classes, len(self)
-        return SparseLabels.from_pairs(self.class_indices, self.get_row_indices(), shape)
+    def select_classes(self, indices: Any) -> "SparseLabels":
+        """Return the columns given by a slice, integer `indices` or a mask, still sparse."""
+        return self._select(slice(None), _to_key(indices))
+
+    def append_classes(self, class_count: int, label: int) -> "SparseLabels":
+        """Return the matrix with `class_count` more columns, filled with `label` (0 or -1)."""
+        entries = self.entries.copy()
+        entries.resize(len(self), self.num_classes + class_count)
+        defaults = np.pad(self.defaults, [(0, 0), (0, class_count)], constant_values=label)
+        return SparseLabels(entries, defaults, self.default_indices)
+
+    def concatenate(self, other: "SparseLabels") -> "SparseLabels":
+        """Return these rows followed by those of `other`."""
+        return SparseLabels(
+            sparse.vstack([self.entries, other.entries], format="csr"),
+            np.concatenate([self.defaults, other.defaults]),
+            np.concatenate([self.default_indices, other.default_indices + len(self.defaults)]),
+        )
 
     def to_dense(self) -> Tensor:
-        """Return the whole matrix as a bool tensor `[n, num_classes]`."""
-        targets = np.zeros(self.shape, bool)
-        targets[self.get_row_indices(), self.class_indices] = True
-        return torch.from_numpy(targets)
+        """Return the whole matrix as a tensor `[n, num_classes]`."""
+        return self[:]
+
+    @cached_property
+    def _columns(self) -> sparse.csc_array:
+        return self.entries.tocsc()
+
+    def _select(self, rows: Any, classes: Any = None) -> "SparseLabels":
+        if classes is None:
+            return SparseLabels(self.entries[rows], self.defaults, self.default_indices[rows])
+        if isinstance(rows, slice) and rows == slice(None):
+            entries = self._columns[:, classes].tocsr()
+        else:
+            entries = self.entries[rows][:, classes]
+        return SparseLabels(entries, self.defaults[:, classes], self.default_indices[rows])
 
 
 Labels = Tensor | SparseLabels
-"""Class indices `[n]` for single-label data, or a sparse `[n, num_classes]` for multi-label."""
+"""Class indices `[n]` for single-label data, or `[n, num_classes]` labels for multi-label data."""
+
+
+def _to_key(index: slice | int | Sequence[int] | np.ndarray | Tensor) -> slice | np.ndarray:
+    if isinstance(index, slice):
+        return index
+    key = np.asarray(index.cpu() if isinstance(index, Tensor) else index)
+    return np.flatnonzero(key) if key.dtype == bool else key.astype(np.int64, copy=False)
+
+
+def iter_class_blocks(labels: Labels, numel: int = _BLOCK_NUMEL) -> Iterator[tuple[slice, Tensor]]:
+    """Yield (class slice, `labels[:, class slice]`) in blocks of about `numel` labels."""
+    row_count, num_classes = labels.shape
+    block_size = max(1, numel // max(1, row_count))
+    for start in range(0, num_classes, block_size):
+        classes = slice(start, min(start + block_size, num_classes))
+        yield classes, labels[:, classes]
 
 
 def to_sparse(labels: Labels, num_classes: int) -> SparseLabels:
@@ -111,9 +188,10 @@ def to_sparse(labels: Labels, num_classes: int) -> SparseLabels:
         return labels
     if labels.ndim == 2:
         return SparseLabels.from_dense(labels)
-    return SparseLabels(np.arange(len(labels) + 1), labels.cpu().numpy(), num_classes)
+    shape = len(labels), num_classes
+    return SparseLabels.from_pairs(np.arange(len(labels)), labels.cpu().numpy(), shape)
 
 
 def to_dense(labels: Labels) -> Tensor:
-    """Return class indices `[n]` unchanged, and a sparse matrix as bool `[n, num_classes]`."""
+    """Return a tensor unchanged, and a sparse matrix as a dense `[n, num_classes]`."""
     return labels.to_dense() if isinstance(labels, SparseLabels) else labels

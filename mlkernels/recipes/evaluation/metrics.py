@@ -87,5 +87,4 @@ def _iter_positive_columns(targets: Labels) -> Iterator[tuple[int, Tensor]]:
     if isinstance(targets, Tensor):
         yield from ((i, targets[:, i]) for i in targets.any(0).nonzero().flatten().tolist())
         return
-    columns = targets.transpose()
-    yield from ((i, columns[i]) for i in np.flatnonzero(np.diff(columns.offsets)).tolist())
+    yield from ((i, targets[:, i]) for i in np.flatnonzero(targets.count(1)).tolist())

@@ -109,7 +109,7 @@ def extend_classifier(
     if val_images:
         logits, labels = trainer.predict(recipe, head, val_images), val_images.labels
         if isinstance(labels, SparseLabels):
-            labels = labels.transpose().select(range(old_count, labels.num_classes)).transpose()
+            labels = labels.select_classes(slice(old_count, None))
 
     recipe.load_head(model, head.state_dict())
     model.class_names = list(images.class_names)

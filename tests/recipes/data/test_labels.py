@@ -5,28 +5,70 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from mlkernels.recipes.data import LabelledImages, SparseLabels, split
+from mlkernels.recipes.data import (
+    LabelledImages,
+    SparseLabels,
+    iter_class_blocks,
+    split,
+    split_folds,
+)
 from mlkernels.recipes.data.duplicates import find_duplicate_groups
+
+
+def create_dense_labels(minimum=-1):
+    return torch.randint(minimum, 2, (9, 5), generator=torch.Generator().manual_seed(0)).char()
+
+
+def store_with_unknown_default(dense):
+    pairs = (dense >= 0).nonzero(as_tuple=True)
+    return SparseLabels.from_pairs(*pairs, tuple(dense.shape), dense[pairs], default=-1)
 
 
 @pytest.mark.parametrize(
     "index",
-    [0, -1, torch.tensor(2), [3, 3, -2], [], slice(1, None, 2), torch.arange(9) % 2 == 0],
+    [
+        *[0, -1, torch.tensor(2), [3, 3, -2], [], slice(1, None, 2), torch.arange(9) % 2 == 0],
+        *[np.s_[:, 1:3], np.s_[:, 4], np.s_[[5, 1], 2:], np.s_[2:4, [3, 0]], np.s_[1, 2]],
+    ],
     ids=str,
 )
 def test_indexing_matches_a_dense_tensor(index):
-    dense = torch.rand(9, 5, generator=torch.Generator().manual_seed(0)) < 0.3
-    assert_close(SparseLabels.from_dense(dense)[index], dense[index])
+    complete, partial = create_dense_labels(0).bool(), create_dense_labels()
+    assert_close(SparseLabels.from_dense(complete)[index], complete[index])
+    assert_close(SparseLabels.from_dense(partial)[index], partial[index])
+    assert_close(store_with_unknown_default(partial)[index], partial[index])
 
 
-def test_no_operation_densifies_the_labels():
+def test_concatenated_rows_keep_their_defaults():
+    dense = create_dense_labels()
+    labels = SparseLabels.from_dense(dense[:4]).concatenate(store_with_unknown_default(dense[4:]))
+    assert_close(torch.cat([block for _, block in iter_class_blocks(labels, 18)], 1), dense)
+    for label in (1, 0, -1):
+        assert labels.count(label).tolist() == (dense == label).sum(0).tolist()
+
+
+def test_repeated_pair_takes_its_largest_label():
+    rows, values = [0] * 300 + [1, 1], [1] * 299 + [0, -1, 0]
+    labels = SparseLabels.from_pairs(rows, [0] * 302, (3, 1), values, default=-1)
+    assert labels[:, 0].tolist() == [1, 0, -1]
+
+
+def test_with_classes_marks_missing_classes_as_unknown():
+    images = LabelledImages(["0.png", "1.png"], torch.tensor([[1, 0], [-1, 1]]), ["a", "b"])
+    actual = images.with_classes(["b", "c", "a", "d"], missing=-1).targets
+    assert actual.tolist() == [[0, -1, 1, -1], [1, -1, -1, -1]]
+
+
+@pytest.mark.parametrize("default", [0, -1])
+def test_no_operation_densifies_the_labels(default):
     # A dense matrix of this shape would take 100 GB.
     image_count, num_classes = 100_000, 1_000_000
     rows = np.arange(image_count)
-    labels = SparseLabels.from_pairs(rows, rows % 10, (image_count, num_classes))
+    labels = SparseLabels.from_pairs(rows, rows % 10, (image_count, num_classes), default=default)
     train_indices, val_indices = split(labels)
     assert (len(train_indices), len(val_indices)) == (80_000, 20_000)
-    assert labels.select(val_indices)[:2].sum() == 2
+    assert (labels.select(val_indices)[:2] == 1).sum() == 2
+    assert (labels[:, :2] == 1).sum() == 20_000
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
@@ -76,3 +118,25 @@ def test_split_keeps_identical_files_together(write_files, seed):
     assert sorted(train_indices + val_indices) == list(range(40))
     assert val_indices
     assert set(contents[train_indices]).isdisjoint(contents[val_indices])
+
+
+@pytest.mark.parametrize("unique_tag_count", [200, 190, 100, 10])
+def test_unique_tags_do_not_block_the_split(unique_tag_count):
+    common = torch.eye(4)[torch.arange(200) % 4]
+    labels = torch.cat([common, torch.eye(200)[:, :unique_tag_count]], 1)
+    train_indices, val_indices = split(labels)
+    assert 30 <= len(val_indices) <= 40
+    assert common[val_indices].sum(0).min() >= 5
+    if unique_tag_count == 10:
+        assert labels[train_indices].sum(0).min() >= 1
+
+
+def test_folds_are_stratified_and_keep_identical_files_together(write_files):
+    root = write_files(texts={str(index): str(index // 2) for index in range(36)})
+    labels = torch.arange(36) // 12
+    images = LabelledImages([root / str(index) for index in range(36)], labels, list("abc"))
+    folds = split_folds(images, 3)
+    assert sorted(index for _, val_indices in folds for index in val_indices) == list(range(36))
+    for train_indices, val_indices in folds:
+        assert labels[val_indices].bincount().tolist() == [4, 4, 4]
+        assert {i // 2 for i in train_indices} == set(range(18)) - {i // 2 for i in val_indices}
