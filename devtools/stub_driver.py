@@ -8,7 +8,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from mlkernels import backends, use_backend
-from mlkernels.ops._common import launch, steps
+from mlkernels.ops._common import launch
+from mlkernels.utils import triton_private
 
 STREAM = 7
 
@@ -37,7 +38,7 @@ def use_stub_driver(on_launch=lambda *args: None):
     with (
         mock.patch.object(driver, "_active", stub),
         mock.patch.object(backends.triton, "get_unsupported_reason", _report_supported),
-        mock.patch.object(steps, "get_raw_stream", stub.get_current_stream),
+        mock.patch.object(triton_private, "get_raw_stream", stub.get_current_stream),
         use_backend("triton"),
     ):
         launch.clear_plan_cache()

@@ -10,6 +10,8 @@ from torch.distributed import _functional_collectives as functional_collectives 
 from torch.nn.attention import SDPBackend
 from torch.utils._pytree import _register_namedtuple
 
+_HAS_MPS_ASSERT = torch.__version__ >= "2.13"  # `TorchVersion` compares numerically.
+
 
 def assume_constant_result[Function: Callable[..., object]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
@@ -98,6 +100,8 @@ def copy_tensors(destinations: list[Tensor], sources: list[Tensor]) -> None:
 
 def assert_async(condition: Tensor, message: str) -> None:
     """Assert a one-element tensor on its device, with no host synchronization."""
+    if condition.is_mps and not _HAS_MPS_ASSERT:  # There it synchronizes.
+        condition = condition.cpu()
     torch._assert_async(condition, message)
 
 

@@ -255,3 +255,14 @@ def test_unsupported_models_and_options_raise():
         replace_loss(build_model("Yolos", auxiliary_loss=True))
     with pytest.raises(ValueError, match=r"config\.focal_alpha from 0 to 1, got -1"):
         replace_loss(build_model("DeformableDetr", focal_alpha=-1.0))
+
+
+@pytest.mark.parametrize("family", ["Detr", "RTDetr"])
+def test_unknown_loss_argument_raises(family):
+    case = make_case(family, [2])
+    expected = case.compute_loss(case.fused)[0]
+    case.keywords |= {"num_items_in_batch": 2, "output_hidden_states": True, "pred_masks": None}
+    assert case.compute_loss(case.fused)[0] == expected
+    case.keywords["pred_masks"] = torch.zeros(1)
+    with pytest.raises(TypeError, match=r"unknown loss arguments \['pred_masks'\]"):
+        case.compute_loss(case.fused)

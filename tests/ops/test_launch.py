@@ -1,10 +1,15 @@
 """The plan cache: a cached launch equals the one that Triton's JIT makes."""
 
 import gc
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from unittest import mock
 
 import pytest
 import torch
+import triton
 
 from devtools.stub_driver import use_stub_driver
 from mlkernels import ops
@@ -12,6 +17,7 @@ from mlkernels.backends import tuning
 from mlkernels.ops._common import launch
 from mlkernels.ops._common.steps import TorchCall
 from mlkernels.ops._group_linear import triton_impl as group_linear
+from mlkernels.utils import torch_private
 
 _METADATA_AND_HOOKS = slice(6, 9)
 
@@ -62,6 +68,70 @@ def test_cached_launch_skips_the_jit(monkeypatch):
         expected = record_launch(calls, args)
         monkeypatch.setattr(group_linear.kernels.group_linear_fwd_kernel, "run", None)
         assert record_launch(calls, args) == expected
+
+
+@pytest.mark.compiles
+def test_concurrent_first_calls_launch_a_loaded_kernel(monkeypatch):
+    functions, loaded, args = [], set(), build_arguments()
+    kernel, barrier = group_linear.kernels.group_linear_fwd_kernel, threading.Barrier(2)
+    do_compile = kernel._do_compile
+
+    def compile_concurrently(*args):
+        with suppress(threading.BrokenBarrierError):  # The other thread waits for the lock.
+            barrier.wait(timeout=0.5)
+        return do_compile(*args)
+
+    def load_binary(*_):
+        loaded.add(handle := object())
+        return handle, handle, 0, 0, 1024
+
+    monkeypatch.setattr(kernel, "_do_compile", compile_concurrently)
+    with use_stub_driver(lambda *args: functions.append(args[4])), ThreadPoolExecutor(2) as pool:
+        utils = triton.runtime.driver.active.utils
+        utils.load_binary, utils.unload_module = load_binary, loaded.discard
+        list(pool.map(lambda _: launch.run_planner(group_linear.forward, list(args)), range(4)))
+        gc.collect()
+    assert len(functions) == 4
+    assert set(functions) == loaded
+    assert len(loaded) == 1
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize("hook_name", ["launch_enter_hook", "launch_exit_hook"])
+def test_jit_launches_while_a_hook_is_registered(hook_name, monkeypatch):
+    calls, args = [], build_arguments()
+
+    def is_jit_launch():
+        launch.run_planner(group_linear.forward, list(args))
+        (call,) = calls
+        calls.clear()
+        return any(arg is getattr(triton.knobs.runtime, hook_name) for arg in call)
+
+    with use_stub_driver(lambda *args: calls.append(args)):
+        assert [is_jit_launch(), is_jit_launch()] == [True, False]
+        with monkeypatch.context() as hooked:
+            hooked.setattr(getattr(triton.knobs.runtime, hook_name), "calls", [print])
+            assert is_jit_launch()
+        assert not is_jit_launch()
+        monkeypatch.setattr(triton.knobs.runtime, hook_name, print)
+        assert is_jit_launch()
+
+
+@pytest.mark.compiles
+def test_untested_triton_version_uses_the_jit(monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.60.0")
+    calls, args = [], build_arguments()
+    with use_stub_driver(lambda *args: calls.append(args)):
+        for _ in range(2):
+            launch.run_planner(group_linear.forward, list(args))
+    assert [call[9] is args[0] for call in calls] == [True, True]
+
+
+def test_assertion_runs_on_the_cpu_where_mps_has_no_kernel(monkeypatch):
+    monkeypatch.setattr(torch_private, "_HAS_MPS_ASSERT", False)
+    condition = mock.Mock(is_mps=True, cpu=lambda: torch.tensor(False))
+    with pytest.raises(RuntimeError, match="labels out of range"):
+        torch_private.assert_async(condition, "labels out of range")
 
 
 @pytest.fixture

@@ -10,6 +10,11 @@ from mlkernels.losses.box_targets import PaddedTargets, Targets, pad_targets
 
 type LossResult = tuple[Tensor, dict[str, Tensor], list[dict[str, Tensor]] | None]
 
+# Some detectors forward their caller's keywords to the loss. These do not affect it.
+_IGNORED_KEYWORDS = frozenset(
+    ("num_items_in_batch", "output_attentions", "output_hidden_states", "return_dict")
+)
+
 
 class DetectorLoss(nn.Module):
     """A `loss_function` whose `forward` returns (loss, loss_dict, auxiliary_outputs).
@@ -35,6 +40,19 @@ class DetectorLoss(nn.Module):
         if stacked is None:
             return final.unsqueeze(0)
         return stacked if self.stack_includes_final else torch.cat([stacked[:-1], final[None]])
+
+
+def check_model_options(options: Mapping[str, Any]) -> None:
+    """Raise for a keyword that could be the input of a loss term that is not computed here."""
+    unknown = [
+        k for k, value in options.items() if value is not None and k not in _IGNORED_KEYWORDS
+    ]
+    if unknown:
+        raise TypeError(
+            f"replace_loss got the unknown loss arguments {unknown}. If you passed them to the "
+            "model, remove them. Otherwise this version of transformers computes a term that "
+            "mlkernels lacks: upgrade mlkernels, or do not call replace_loss."
+        )
 
 
 def prepare_targets(labels: Targets, device: torch.device) -> PaddedTargets:

@@ -10,6 +10,7 @@ from mlkernels.interop.replace_loss.base import (
     DetectorLoss,
     LossResult,
     build_loss_dict,
+    check_model_options,
     prepare_targets,
     split_layers,
 )
@@ -43,9 +44,10 @@ class DetrLoss(DetectorLoss):
         outputs_coord: Tensor | None = None,
         enc_outputs_class: Tensor | None = None,
         enc_outputs_coord: Tensor | None = None,
-        **unused: Any,
+        **model_options: Any,
     ) -> LossResult:
         """Compute the loss from transformers' arguments; stacked outputs are [L, B, Q, ...]."""
+        check_model_options(model_options)
         has_auxiliary = config.auxiliary_loss
         logits = self.join_layers(outputs_class if has_auxiliary else None, logits)
         boxes = self.join_layers(outputs_coord if has_auxiliary else None, pred_boxes)

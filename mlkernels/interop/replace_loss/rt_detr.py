@@ -10,6 +10,7 @@ from mlkernels.interop.replace_loss.base import (
     DetectorLoss,
     LossResult,
     build_loss_dict,
+    check_model_options,
     prepare_targets,
     split_layers,
 )
@@ -80,9 +81,10 @@ class RtDetrLoss(DetectorLoss):
         denoising_meta_values: Mapping[str, Any] | None = None,
         predicted_corners: Tensor | None = None,
         initial_reference_points: Tensor | None = None,
-        **unused: Any,
+        **model_options: Any,
     ) -> LossResult:
         """Compute the loss from transformers' arguments; stacked outputs are [B, L, Q, ...]."""
+        check_model_options(model_options)
         has_auxiliary, metadata = config.auxiliary_loss, denoising_meta_values
         stacks = [outputs_class, outputs_coord, predicted_corners, initial_reference_points]
         stacks = [t.transpose(0, 1) if has_auxiliary and t is not None else None for t in stacks]

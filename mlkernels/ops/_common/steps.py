@@ -1,5 +1,6 @@
 """The steps that a planner yields, and how each one runs on a plan's list of tensors."""
 
+import threading
 from collections.abc import Callable, Generator, Mapping
 from functools import partial
 from typing import Any
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from mlkernels.ops._common.tensor_spec import TensorSpec
-from mlkernels.utils.torch_private import get_raw_stream
+from mlkernels.utils.triton_private import Launcher, create_launcher
 
-_STREAM_POSITION = 3  # In a launcher's arguments, after the grid.
+# Triton's JIT is not thread-safe. Concurrent first calls each compile the kernel, and all copies
+# but the last are evicted from its cache and unloaded.
+_JIT_LOCK = threading.RLock()
 
 type Steps[Result] = Generator[KernelLaunch | TorchCall, None, Result]
 
@@ -24,40 +27,26 @@ class KernelLaunch:
     def __init__(self, kernel: Any, program_count: int, *args: Any, **options: Any) -> None:
         self.kernel, self.program_count, self.args = kernel, program_count, args
         self.options = {"enable_fp_fusion": True, **options}  # Off by default from Triton 3.10.
-        self._launcher: Callable[..., None] | None = None
+        self._launcher: Launcher | None = None
 
     def bind(self, index_of: Mapping[TensorSpec, int]) -> None:
         """Resolve each `TensorSpec` to the index of its base tensor."""
         self._specs = [(p, arg, index_of[arg.base]) for p, arg in enumerate_specs(self.args)]
-        self._device_index = self._specs[0][1].device.index
 
     def run(self, tensors: list[Any], pointers: list[int]) -> None:
-        if self._launcher is None:
-            return self._run_jit(tensors)
-        args = self._template.copy()
-        args[_STREAM_POSITION] = get_raw_stream(self._device_index)
-        for position, index, byte_offset in self._slots:
-            args[position] = pointers[index] + byte_offset
-        self._launcher(*args)
+        if self._launcher is None or not self._launcher(pointers):
+            self._run_jit(tensors)
 
     def _run_jit(self, tensors: list[Any]) -> None:
         args = list(self.args)
         for position, spec, index in self._specs:
             args[position] = get_view(tensors[index], spec)
-        # It stays referenced, because Triton may unload a compiled kernel otherwise.
-        self._compiled = self.kernel[(self.program_count,)](*args, **self.options)
-        if self._compiled is not None:  # The interpreter compiles nothing.
-            self._cache_launcher()
-
-    def _cache_launcher(self) -> None:
-        stream = launch_metadata = enter_hook = exit_hook = None
-        prefix = [self.program_count, 1, 1, stream]
-        prefix += [self._compiled.function, self._compiled.packed_metadata]
-        prefix += [launch_metadata, enter_hook, exit_hook]
-        keywords = [self.options[name] for name in self.kernel.arg_names[len(self.args) :]]
-        self._template: list[Any] = [*prefix, *self.args, *keywords]
-        self._slots = [(len(prefix) + p, i, s.offset * s.itemsize) for p, s, i in self._specs]
-        self._launcher = self._compiled.run
+        with _JIT_LOCK:
+            compiled = self.kernel[(self.program_count,)](*args, **self.options)
+            if self._launcher is None:
+                slots = [(p, index, spec.offset * spec.itemsize) for p, spec, index in self._specs]
+                launch = self.kernel, compiled, self.program_count, self.args, self.options
+                self._launcher = create_launcher(*launch, slots, self._specs[0][1].device.index)
 
 
 class TorchCall:
