@@ -4,12 +4,10 @@ import argparse
 import json
 import platform
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
-
-from mlkernels.recipes import Experiment, Settings
 
 RESULTS_DIRECTORY = Path(__file__).parents[1] / "results" / "accuracy"
 
@@ -35,37 +33,32 @@ def load_table(path):
     return Table(**json.loads(path.read_bytes()))
 
 
-def save_table(name, arguments, title, setup, columns, rows):
-    """Write `<name>.json` with the running benchmark's command. An existing conclusion is kept."""
+def save_table(name, arguments, title, setup, columns, rows, options=""):
+    """Write `<name>.json` with the command and its `options`. An existing conclusion is kept."""
     path = arguments.results / f"{name}.json"
     conclusion = load_table(path).conclusion if path.exists() else ""
-    command = f"python -m benchmarks.accuracy.{name} DATA"
+    command = f"python -m benchmarks.accuracy.{name} DATA {options}".rstrip()
     table = Table(title, setup, command, describe_hardware(), columns, rows, conclusion)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(asdict(table), indent=2, ensure_ascii=False) + "\n", "utf-8")
     print(f"Wrote {path}. Check its conclusion, then run `python -m benchmarks.accuracy.page`.")
 
 
-def parse_arguments(description, argv=None):
+def build_parser(description):
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("data", type=Path, help="a directory with voc/, grocery/ and cifar100-lt/, unpacked")
     add("--cache", type=Path, default="runs/accuracy", help="keeps features and checkpoints")
     add("--results", type=Path, default=RESULTS_DIRECTORY, help="where the table is written")
-    return parser.parse_args(argv)
+    return parser
 
 
-def run_seeds(data, backbone, recipe, settings, cache, seed_count):
-    """Return a `Result` for each seed. The learning rate is searched with the first only."""
-    results = []
-    for seed in range(seed_count):
-        seeded = replace(settings, seed=seed, lr=results[0].lr if results else settings.lr)
-        results.append(Experiment(data, backbone, seeded, cache).run(recipe))
-    return results
+def parse_arguments(description, argv=None):
+    return build_parser(description).parse_args(argv)
 
 
 def describe_hardware():
-    if Settings().device.type == "cuda":
+    if torch.cuda.is_available():
         return torch.cuda.get_device_name()
     cpuinfo = Path("/proc/cpuinfo")
     text = cpuinfo.read_text() if cpuinfo.exists() else ""

@@ -1,22 +1,16 @@
 """ML-Decoder's design choices: each variant's score minus that of a query for each class."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mean
 
 import torch
 from torch import nn
 
-from benchmarks.accuracy.results import (
-    RESNET_18,
-    VIT_SMALL,
-    parse_arguments,
-    run_seeds,
-    save_table,
-)
+from benchmarks.accuracy.results import RESNET_18, VIT_SMALL, parse_arguments, save_table
 from mlkernels import ZeroShotMLDecoder
 from mlkernels.layers.features import as_tokens
-from mlkernels.recipes import Backbone, Recipe, Settings, get_recipe, load_data
+from mlkernels.recipes import Backbone, Experiment, Recipe, Settings, get_recipe, load_data
 from mlkernels.recipes.words import embed_names
 
 EMBED_DIM, FFN_DIM, NUM_HEADS, SEED_COUNT = 128, 341, 8, 3
@@ -73,6 +67,15 @@ class TransformerDecoder(Recipe):
 class WordQueries(Recipe):
     def head(self, in_features, task):
         return WordQueryHead(in_features, task.class_names)
+
+
+def run_seeds(data, backbone, recipe, settings, cache, seed_count):
+    """Return a `Result` for each seed. The learning rate is searched with the first only."""
+    results = []
+    for seed in range(seed_count):
+        seeded = replace(settings, seed=seed, lr=results[0].lr if results else settings.lr)
+        results.append(Experiment(data, backbone, seeded, cache).run(recipe))
+    return results
 
 
 def build_recipes(num_classes):
