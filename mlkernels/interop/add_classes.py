@@ -1,11 +1,12 @@
 """Adding classes to a trained model or head."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mlkernels.heads.base import Head
 from mlkernels.interop.adapter import HeadAdapterMixin
 from mlkernels.interop.model_config import (
     DEFAULT_THRESHOLD,
@@ -14,7 +15,10 @@ from mlkernels.interop.model_config import (
     get_default_class_names,
 )
 from mlkernels.interop.pretrained import check_class_names
+from mlkernels.losses.asymmetric import AsymmetricLoss
 from mlkernels.utils.validation import check_size
+
+_LOSS_TYPES = (AsymmetricLoss, nn.BCEWithLogitsLoss, nn.CrossEntropyLoss)
 
 
 def add_classes[Model: nn.Module](
@@ -28,8 +32,7 @@ def add_classes[Model: nn.Module](
     create the optimizer afterwards.
 
     Args:
-        model_or_head: A head with an `add_classes` method, or a model from `replace_head` or
-            `from_pretrained` that has one.
+        model_or_head: A head with an `add_classes` method, or any module that contains one.
         count: The number of classes to add.
         class_names: The names of the added classes, for a model that has class names. The default
             is `LABEL_<index>`.
@@ -38,31 +41,71 @@ def add_classes[Model: nn.Module](
         `model_or_head`, modified in place.
     """
     check_size("count", count)
-    model: Any = model_or_head
-    head: Any = model.get_classifier() if isinstance(model, HeadAdapterMixin) else model
-    while isinstance(head, nn.Sequential) and len(head):
-        head = head[-1]
-    if not hasattr(type(head), "add_classes"):
-        raise TypeError(
-            "add_classes requires a FusedMLDecoder, CTranHead, LinearHead or BlendedHead, or a "
-            f"model with one as its head; got {type(head).__name__}"
-        )
-    old_count = head.out_features
-    all_names = _extend_class_names(get_class_names(model), class_names, old_count, count)
+    modules = _get_modules_to_head(model_or_head)
+    head, old_count = modules[-1], modules[-1].out_features
+    adapters = [module for module in modules if isinstance(module, HeadAdapterMixin)]
+    named = [module for module in modules if len(get_class_names(module) or ()) == old_count]
+    all_names = {
+        module: _extend_class_names(get_class_names(module), class_names, old_count, count)
+        for module in named or adapters[:1] or modules[:1]
+    }
 
     head.add_classes(count)
-    if isinstance(model, HeadAdapterMixin):
-        model._update_class_count()
-    if all_names is not None:
-        model.class_names = all_names
-    if vars(model).get("thresholds") is not None:
-        model.thresholds = [*map(float, model.thresholds), *[DEFAULT_THRESHOLD] * count]
-    for criterion in get_criteria(model).values():
+    for adapter in adapters:
+        adapter._update_class_count()
+    for module, names in all_names.items():
+        if names is not None:
+            module.class_names = names
+    for module in modules:
+        thresholds: Any = vars(module).get("thresholds")
+        if isinstance(thresholds, Sized) and len(thresholds) == old_count:
+            module.thresholds = [*map(float, thresholds), *[DEFAULT_THRESHOLD] * count]
+    losses = [module for module in model_or_head.modules() if isinstance(module, _LOSS_TYPES)]
+    for criterion in (*get_criteria(model_or_head).values(), *losses):
         for name in ("weight", "pos_weight"):
             weights = getattr(criterion, name, None)
             if isinstance(weights, Tensor) and weights.shape == (old_count,):
                 setattr(criterion, name, torch.cat([weights, weights.new_ones(count)]))
     return model_or_head
+
+
+def _get_modules_to_head(model: nn.Module) -> list[Any]:
+    """Return `model`, its one resizable head last, and the modules between them."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model_or_head must be an nn.Module, got {type(model).__name__}")
+    heads = set(_find_heads(model))
+    paths = [path for path, module in model.named_modules() if module in heads]
+    if len(paths) > 1:
+        raise ValueError(f"model_or_head has {len(paths)} heads, at {paths}; pass one of them")
+    names = paths[0].split(".") if paths and paths[0] else []
+    modules = [model.get_submodule(".".join(names[:depth])) for depth in range(len(names) + 1)]
+    if not _is_resizable(modules[-1]):
+        raise TypeError(
+            "add_classes requires a FusedMLDecoder, CTranHead, LinearHead or BlendedHead, or a "
+            f"model with one as its head; got {type(modules[-1]).__name__}"
+        )
+    if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in modules):
+        raise TypeError("DDP would not average the new parameters; call add_classes before it")
+    return modules
+
+
+def _find_heads(module: Any) -> Iterator[nn.Module]:
+    """Yield the outermost heads in `module` that can compute its output."""
+    if isinstance(module, HeadAdapterMixin):
+        yield from _find_heads(module.get_classifier())
+    elif isinstance(module, Head) or _is_resizable(module):
+        yield module
+    else:
+        children = list(module.children())
+        if isinstance(module, nn.Sequential):  # Only an activation may follow the head.
+            children = [child for child in children if list(child.parameters())][-1:]
+        for child in children:
+            yield from _find_heads(child)
+
+
+def _is_resizable(module: nn.Module) -> bool:
+    # The method is looked up on the type, because wrappers forward attributes.
+    return hasattr(type(module), "add_classes") and hasattr(module, "out_features")
 
 
 def _extend_class_names(

@@ -10,6 +10,7 @@ from mlkernels.heads.yolos.model import YOLOS
 from mlkernels.interop.adapter import HeadAdapterMixin
 from mlkernels.interop.backbone_config import describe_backbone, get_pretrained_cfg
 from mlkernels.interop.module_config import Description, describe_module
+from mlkernels.utils.torch_private import remove_compiled_wrappers
 
 FORMAT_VERSION = 2
 DEFAULT_THRESHOLD = 0.5
@@ -28,7 +29,8 @@ class SavedConfig:
     """Everything that a saved model consists of, except its weights.
 
     Attributes:
-        backbone: The backbone's `"library"`, `"name"` and constructor `"arguments"`.
+        backbone: The backbone's `"library"`, `"name"` and constructor `"arguments"`. The
+            library is None for a head that was saved alone.
         head: The head's `"type"` and constructor `"arguments"`, or None for a plain classifier.
         criteria: The descriptions of the losses, by the path of the module that holds each.
         class_names: The name of each class, or None.
@@ -70,11 +72,14 @@ def describe_model(model: Any) -> SavedConfig:
             raise TypeError(f"{error}; save model.state_dict() instead") from error
     elif type(model).__module__.startswith("timm.models.") and hasattr(model, "get_classifier"):
         backbone = describe_backbone(model, "timm")
+    elif hasattr(type(model), "get_constructor_arguments") and hasattr(model, "in_features"):
+        backbone = {"library": None, "name": None}
+        head = describe_module(model) | {"in_features": model.in_features}
     else:
         raise TypeError(
-            "model must be the result of replace_head or add_experts, a TransFG, a YOLOS or a timm "
-            f"classifier, got {type(model).__name__}. Of a compiled or wrapped model, pass the "
-            "inner module."
+            "model must be a head, the result of replace_head or add_experts, a TransFG, a YOLOS "
+            f"or a timm classifier, got {type(model).__name__}. Of a wrapped model, pass the "
+            "inner module. Of a custom model, pass its head, or save its state_dict()."
         )
     return SavedConfig(
         backbone,
@@ -89,8 +94,11 @@ def describe_model(model: Any) -> SavedConfig:
 
 def get_criteria(model: nn.Module) -> dict[str, Any]:
     """Return the `criterion` attributes of `model` and its submodules, by module path."""
-    criteria = {path: getattr(module, "criterion", None) for path, module in model.named_modules()}
-    return {path: criterion for path, criterion in criteria.items() if criterion is not None}
+    return {
+        remove_compiled_wrappers(path): criterion
+        for path, module in model.named_modules()
+        if (criterion := getattr(module, "criterion", None)) is not None
+    }
 
 
 def get_class_names(model: Any) -> list[str] | None:

@@ -21,6 +21,7 @@ from mlkernels.heads.ml_decoder.head import FusedMLDecoder
 from mlkernels.heads.ml_decoder.zero_shot import ZeroShotMLDecoder
 from mlkernels.losses.asymmetric import AsymmetricLoss
 from mlkernels.losses.set_loss import SetLoss
+from mlkernels.utils.torch_private import unwrap_compiled
 
 Description = dict[str, Any]
 
@@ -66,6 +67,7 @@ def describe_module(module: Any) -> Description:
 
     A custom module keeps its arguments if it has a `get_constructor_arguments` method.
     """
+    module = unwrap_compiled(module)
     try:
         return _describe_builtin_module(module)
     except NotSerializableError:
@@ -105,8 +107,16 @@ def decode_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: _decode_value(value) for name, value in arguments.items()}
 
 
+def get_original_class(module: Any) -> Any:
+    """Return the class of `module`, without the subclass that `fully_shard` gives it."""
+    cls = type(module)
+    return cls.__bases__[-1] if cls.__module__.startswith("torch.distributed.fsdp") else cls
+
+
 def _describe_builtin_module(module: Any) -> Description:
-    cls, name = type(module), type(module).__name__
+    module = unwrap_compiled(module)
+    cls = get_original_class(module)
+    name = cls.__name__
     if _MODULE_CLASSES.get(name) is not cls:
         raise NotSerializableError(f"{name} is a custom module")
     if cls is nn.Sequential:

@@ -38,6 +38,7 @@ from mlkernels.interop.storage import (
 )
 from mlkernels.interop.timm_models import TimmAdapter
 from mlkernels.layers.inference import InferenceModule
+from mlkernels.utils.torch_private import remove_compiled_wrappers, unwrap_compiled
 
 PathLike = str | os.PathLike[str]
 ModuleFactory = Callable[..., nn.Module]
@@ -59,8 +60,8 @@ def save_pretrained(
     one image. If it differs, it is saved as a custom backbone, with a warning.
 
     Args:
-        model: The result of `replace_head` or `add_experts`, a `TransFG`, a `YOLOS` or a timm
-            classifier. Under `torch.distributed`, pass the unwrapped model on one rank.
+        model: A head, the result of `replace_head` or `add_experts`, a `TransFG`, a `YOLOS` or a
+            timm classifier. Under `torch.distributed`, pass the unwrapped model on one rank.
         directory: The output directory, which is created if necessary. Other files in it are kept.
         class_names: The N unique class names, in logit order.
         preprocessing: JSON data that describes the input. For a timm backbone the default is its
@@ -75,7 +76,7 @@ def save_pretrained(
             `config.json` that is not a model's.
         TypeError: `model` is of a type that cannot be saved.
     """
-    directory = Path(directory)
+    model, directory = unwrap_compiled(model), Path(directory)
     check_destination(directory, overwrite)
     _check_savable(model)
     config = describe_model(model)
@@ -97,7 +98,7 @@ def save_pretrained(
             raise TypeError(f"{name} must contain only JSON values: {error}") from error
     _check_label_counts(config, model)
 
-    state = model.state_dict()
+    state = _normalize_keys(model.state_dict())
     config = _verify_backbone(model, config, state)
     write_model(directory, config.to_dict(), state)
 
@@ -134,7 +135,7 @@ def from_pretrained(
     source = ModelSource(directory_or_hub_id, revision)
     config = _parse_config(source)
     try:
-        model = _build_model(config, source.load_weights(), head, backbone)
+        model = _build_model(config, _normalize_keys(source.load_weights()), head, backbone)
     except (KeyError, TypeError) as error:
         raise ValueError(
             f"cannot build the model of {source.name!r}: {type(error).__name__}: {error}"
@@ -196,6 +197,10 @@ def _check_savable(model: nn.Module) -> None:
             raise TypeError(f"parameter {name} is sharded, quantized or on the meta device")
 
 
+def _normalize_keys(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {remove_compiled_wrappers(key): value for key, value in state.items()}
+
+
 def _convert_thresholds(thresholds: Sequence[float] | Tensor) -> list[float]:
     values = torch.as_tensor(thresholds, dtype=torch.float64, device="cpu")
     if values.ndim != 1:
@@ -209,7 +214,7 @@ def _check_label_counts(config: SavedConfig, model: Any) -> None:
     if isinstance(model, HeadAdapterMixin):
         class_count = get_class_count(model.get_classifier(), model._feature_shape)
     else:
-        class_count = model.num_classes
+        class_count = model.num_classes if config.backbone["library"] else model.out_features
     for name in ("class_names", "thresholds"):
         values = getattr(config, name)
         if values is not None and class_count is not None and len(values) != class_count:
@@ -281,9 +286,10 @@ def _build_architecture(
     is_whole_model = config.backbone["library"] == "mlkernels"
     if head is not None and (is_whole_model or description.get("type") in (None, "add_experts")):
         raise ValueError("head= applies only to a model that was saved after replace_head")
+    is_bare_head = config.backbone["library"] is None
+    if backbone is not None and (is_whole_model or is_bare_head):
+        raise ValueError(f"backbone= does not apply to a {description['type']}")
     if is_whole_model:
-        if backbone is not None:
-            raise ValueError(f"backbone= does not apply to a {description['type']}")
         weights = {key: value for key, value in state.items() if not key.startswith("criterion.")}
         cls = WHOLE_MODEL_CLASSES[description["type"]]
         model = cls.from_state_dict(weights, **description["arguments"], device="cpu")
@@ -302,6 +308,8 @@ def _build_architecture(
             raise ValueError(
                 f"{name}= must be a class or a function, got a {type(factory).__name__} instance"
             )
+    if is_bare_head:
+        return _build_head(description, description["in_features"], head)
     model = build_backbone(config.backbone) if backbone is None else backbone()
     if not description:
         return model
@@ -338,7 +346,7 @@ def _format_custom_backbone_message(description: Description) -> str:
 def _verify_backbone(model: Any, config: SavedConfig, state: Mapping[str, Tensor]) -> SavedConfig:
     """Return `config`, with the backbone marked as custom if rebuilding does not reproduce it."""
     library = config.backbone["library"]
-    if library != "mlkernels" and not config.backbone.get("custom"):
+    if library not in (None, "mlkernels") and not config.backbone.get("custom"):
         reason = _find_rebuild_difference(model, config, state)
         if reason is not None:
             config = replace(config, backbone=describe_custom_backbone(model, library, reason))

@@ -46,6 +46,7 @@ class TimmAdapter(HeadAdapterMixin):
     """`forward` remains the composition of `forward_features` and `forward_head`."""
 
     library = "timm"
+    main_input_name = "pixel_values"  # For the transformers Trainer.
     _uses_intermediates: bool
 
     def __init_subclass__(cls) -> None:
@@ -87,7 +88,10 @@ class TimmAdapter(HeadAdapterMixin):
             model._model_args = model._model_args | {
                 TIMM_CONFIG_KEY: "use mlkernels.from_pretrained"
             }
-        return super().apply_mixin(model, location)
+        adapter = super().apply_mixin(model, location)
+        if "pretrained_cfg" in vars(model):
+            adapter.pretrained_cfg = vars(model)["pretrained_cfg"]
+        return adapter
 
     @property
     def pretrained_cfg(self) -> dict[str, Any]:
@@ -104,7 +108,7 @@ class TimmAdapter(HeadAdapterMixin):
 
     @pretrained_cfg.setter
     def pretrained_cfg(self, config: dict[str, Any]) -> None:
-        vars(self)["pretrained_cfg"] = config
+        vars(self)["pretrained_cfg"] = dict(config)  # The getter modifies it.
 
     def forward_features(self, x: Tensor, *args: Any, **options: Any) -> Any:
         if self._uses_intermediates:
@@ -127,11 +131,18 @@ class TimmAdapter(HeadAdapterMixin):
         features: Tensor = self.forward_head(output, pre_logits=True)
         return features
 
-    def forward(self, x: Tensor, *args: Any, labels: Tensor | None = None, **options: Any) -> Any:
+    def forward(
+        self,
+        x: Any = None,
+        *args: Any,
+        pixel_values: Tensor | None = None,
+        labels: Tensor | None = None,
+        **options: Any,
+    ) -> Any:
         if isinstance(x, Proxy):  # torch.fx passes proxies for the omitted arguments too.
-            return self.forward_head(self.forward_features(x))
+            return self.forward_head(self.forward_features(cast(Tensor, x)))
         backbone_options, head_options = self._split_options(options)
-        output = self.forward_features(x, *args, **backbone_options)
+        output = self.forward_features(_select_images(x, pixel_values), *args, **backbone_options)
         return self.forward_head(output, labels=labels, **head_options)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
@@ -168,15 +179,17 @@ class NaFlexAdapter(TimmAdapter):
 
     def forward(  # type: ignore[override]
         self,
-        x: Any,
+        x: Any = None,
         patch_coord: Tensor | None = None,
         patch_valid: Tensor | None = None,
         *,
+        pixel_values: Tensor | None = None,
         labels: Tensor | None = None,
         **options: Any,
     ) -> Any:
         if isinstance(x, Proxy):
             return self.forward_head(self.forward_features(cast(Tensor, x)))
+        x = _select_images(x, pixel_values)
         options |= {"patch_coord": patch_coord, "patch_valid": patch_valid}
         if isinstance(x, dict):
             options |= {name: x[name] for name in self._location.backbone_options if name in x}
@@ -193,6 +206,14 @@ class NaFlexAdapter(TimmAdapter):
                 patch_valid = (patch_coord != -1).any(dim=-1)
         output = self.forward_features(x, **backbone_options)
         return self.forward_head(output, patch_valid=patch_valid, labels=labels, **head_options)
+
+
+def _select_images(x: Any, pixel_values: Tensor | None) -> Any:
+    """Return the input, which timm names `x` and the transformers Trainer `pixel_values`."""
+    if (x is None) == (pixel_values is None):
+        actual = "neither" if x is None else "both"
+        raise TypeError(f"pass the images either as x or as pixel_values, got {actual}")
+    return pixel_values if x is None else x
 
 
 @torch.fx.wrap

@@ -135,7 +135,8 @@ class TransformersAdapter(HeadAdapterMixin):
     @property
     def class_names(self) -> list[str] | None:
         """The values of `config.id2label`, or None if they are the default `LABEL_<index>`."""
-        names = [str(name) for _, name in sorted(self.config.id2label.items())]
+        id2label = self.config.id2label  # Its keys are often strings, as they are in JSON.
+        names = [str(id2label[key]) for key in sorted(id2label, key=int)]
         return None if names == get_default_class_names(len(names)) else names
 
     @class_names.setter

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mlkernels.layers.frozen_linear import FrozenLinear
-from mlkernels.utils.torch_private import has_hooks
+from mlkernels.utils.torch_private import is_plain_module
 
 
 class InferenceModule(nn.Module):
@@ -20,7 +20,17 @@ class InferenceModule(nn.Module):
 
         Only the structure of `source` is kept. Loading rebuilds it with the new weights, and
         takes the tensors of its `for_inference()`.
+
+        Raises:
+            ValueError: A module of `source` has a replaced `forward`. The copy would bypass it, or
+                through its closure call the original layer.
         """
+        for path, module in source.named_modules():
+            if "forward" in vars(module):
+                raise ValueError(
+                    f"for_inference() cannot copy the replaced forward of {path or 'the head'}; "
+                    "delete that attribute, or call the original head"
+                )
         self._source = _ModuleTemplate(source)
 
     def train(self, mode: bool = True) -> Self:
@@ -89,7 +99,7 @@ def _convert_layers(module: Any) -> Any:
         elif not (module.disable_adapters or module.merged):
             module.merge()
         module = module.get_base_layer()
-    if type(module) is nn.Linear and not has_hooks(module):
+    if is_plain_module(module, (nn.Linear,)):
         return FrozenLinear(module.weight, module.bias).eval()
     for name, child in module.named_children():
         setattr(module, name, _convert_layers(child))

@@ -8,7 +8,7 @@ from mlkernels.layers.linear import FUSIBLE_LINEAR_TYPES, apply_linear, apply_li
 from mlkernels.ops.unchecked import add_layer_norm, fused_decoder
 from mlkernels.utils.autocast import get_autocast_dtype
 from mlkernels.utils.dropout import dropout, generate_seeds
-from mlkernels.utils.torch_private import get_plain_parameters, has_hooks
+from mlkernels.utils.torch_private import get_plain_parameters, is_plain_module
 
 _FUSED_LAYERS = (
     *((name, FUSIBLE_LINEAR_TYPES) for name in ("out_proj", "linear1", "linear2")),
@@ -16,9 +16,9 @@ _FUSED_LAYERS = (
 )
 
 
-def apply_add_norm(norm: nn.Module, x: Tensor, residual: Tensor, dropout_p: float) -> Tensor:
-    """Return `norm(residual + dropout(x))`, in one pass unless `norm` is wrapped or hooked."""
-    if type(norm) is not nn.LayerNorm or has_hooks(norm):
+def apply_add_norm(norm: Any, x: Tensor, residual: Tensor, dropout_p: float) -> Tensor:
+    """Return `norm(residual + dropout(x))`, in one pass if `norm` is a plain LayerNorm."""
+    if not is_plain_module(norm, (nn.LayerNorm,)):
         return norm(residual + dropout(x, dropout_p)).to(x.dtype)
     return add_layer_norm(x, residual, norm.weight, norm.bias, norm.eps, dropout_p)
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from mlkernels.ops import asymmetric_loss
 from mlkernels.ops.options import build_asymmetric_loss_config
+from mlkernels.utils.positives import Positives
 
 
 class AsymmetricLoss(nn.Module):
@@ -54,14 +55,15 @@ class AsymmetricLoss(nn.Module):
             self.register_buffer(name, None if value is None else torch.as_tensor(value))
 
     def forward(
-        self, logits: Tensor, targets: Tensor | None = None, *, positives: Tensor | None = None
+        self, logits: Tensor, targets: Tensor | None = None, *, positives: Positives | None = None
     ) -> Tensor:
         """Compute the loss.
 
         Args:
             logits: [..., N], usually [B, N].
             targets: Float, integer or bool targets of the same shape.
-            positives: In place of `targets`: class indices [..., K], padded with -1.
+            positives: In place of `targets`: class indices [..., K], padded with -1, or a list of
+                indices for each sample.
 
         Returns:
             The loss in at least float32: a scalar, or the shape of `logits` for "none".

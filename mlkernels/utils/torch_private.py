@@ -53,7 +53,7 @@ def is_tf32_enabled() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
-def has_hooks(module: torch.nn.Module) -> bool:
+def _has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling `module` runs a forward or backward hook, its own or a global one."""
     hooks = torch.nn.modules.module
     return bool(
@@ -69,8 +69,21 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def is_plain_module(module: torch.nn.Module, types: tuple[type, ...]) -> bool:
-    """Whether calling `module` runs just the `forward` of one of `types`."""
-    return type(module) in types and not has_hooks(module) and "forward" not in module.__dict__
+    """Whether calling `module` runs just the `forward` of one of `types`.
+
+    Only then may a caller read the module's parameters instead of calling it.
+    """
+    return type(module) in types and not _has_hooks(module) and "forward" not in module.__dict__
+
+
+def unwrap_compiled(module: Any) -> Any:
+    """Return the argument of `torch.compile` for its result, and any other value unchanged."""
+    return getattr(module, "_modules", {}).get("_orig_mod", module)
+
+
+def remove_compiled_wrappers(path: str) -> str:
+    """Return a module path or a `state_dict` key as it is without `torch.compile`."""
+    return ".".join(name for name in path.split(".") if name != "_orig_mod")
 
 
 def get_plain_parameters(

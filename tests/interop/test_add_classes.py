@@ -85,3 +85,21 @@ def test_unsupported_head_raises_and_is_unchanged():
         with pytest.raises(TypeError, match=name):
             add_classes(head, 1)
     assert blend.first.out_features == 3
+
+
+def test_head_is_found_in_a_custom_module(images):
+    tagger = replace_head(build_timm_vit(), 2, **SMALL)
+    tagger.class_names = ["cat", "dog"]
+    loss = AsymmetricLoss(weight=torch.tensor([2.0, 3.0]))
+    model = nn.ModuleDict({"net": nn.Sequential(tagger, nn.Sigmoid()), "loss": loss})
+    add_classes(model, 1, class_names=["fox"])
+    assert model.net(images).shape == (2, 3)
+    assert (tagger.num_classes, tagger.class_names) == (3, ["cat", "dog", "fox"])
+    assert loss.weight.tolist() == [2, 3, 1]
+
+
+def test_module_without_exactly_one_output_head_raises():
+    with pytest.raises(ValueError, match=r"2 heads, at \['0', '1'\]"):
+        add_classes(nn.ModuleList([LinearHead(8, 3), LinearHead(8, 3)]), 1)
+    with pytest.raises(TypeError, match="got Sequential"):
+        add_classes(nn.Sequential(LinearHead(8, 3), nn.Linear(3, 3)), 1)

@@ -120,11 +120,12 @@ def test_trainer_with_a_zero_shot_head(images, tmp_path):
     assert_close(from_pretrained(tmp_path / "checkpoint-2")(images), model.eval()(images))
 
 
-def test_trainer_with_a_timm_model(images, tmp_path):
+@pytest.mark.parametrize("column", ["x", "pixel_values"])
+def test_trainer_with_a_timm_model(column, images, tmp_path):
     model = replace_head(build_timm_vit(), 5, criterion=AsymmetricLoss(), dropout=0.0, **SMALL)
     labels = torch.eye(5)[:4]
     expected_loss = model(images, labels=labels).loss.item()
-    trainer = create_trainer(model, tmp_path, x=images, labels=labels)
+    trainer = create_trainer(model, tmp_path, labels=labels, **{column: images})
     trainer.train()
     assert trainer.state.log_history[0]["loss"] == pytest.approx(expected_loss, rel=1e-4)
 
@@ -156,3 +157,21 @@ def test_outdated_weights_beside_those_of_save_for_hf_raise(images, tmp_path):
     save_for_hf(train_briefly(model, images), tmp_path)
     with pytest.raises(ValueError, match="hold different weights"):
         from_pretrained(tmp_path)
+
+
+def test_string_keys_of_id2label_are_in_numeric_order(tmp_path):
+    names = list("abcdefghijkl")
+    model = replace_head(build_transformers_vit(), len(names), **SMALL)
+    model.config.id2label = {str(index): name for index, name in enumerate(names)}
+    model.save_pretrained(tmp_path)
+    assert from_pretrained(tmp_path).class_names == names
+
+
+def test_pretrained_cfg_of_the_caller_is_not_modified():
+    model = build_timm_vit()
+    earlier, assigned = model.pretrained_cfg, dict(model.pretrained_cfg)
+    assert "mlkernels" in replace_head(model, 5, **SMALL).pretrained_cfg
+    model.pretrained_cfg = assigned
+    model.pretrained_cfg["crop_pct"] = 0.25
+    assert timm.data.resolve_model_data_config(model)["crop_pct"] == 0.25
+    assert "mlkernels" not in earlier | assigned

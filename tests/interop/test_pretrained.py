@@ -484,3 +484,25 @@ def test_float32_experts_on_a_half_precision_backbone(tmp_path):
     model.get_classifier().float()
     save_pretrained(model, tmp_path)
     assert_close(from_pretrained(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("build_head", [build_blend, build_zero_shot, lambda c: CTranHead(c, 5)])
+def test_bare_head_round_trip(build_head, tmp_path):
+    head = build_head(8)
+    with pytest.raises(ValueError, match="has 5 classes"):
+        save_pretrained(head, tmp_path, class_names=["a"])
+    save_pretrained(head, tmp_path, class_names=list("abcde"))
+    loaded = from_pretrained(tmp_path)
+    assert (type(loaded), loaded.class_names) == (type(head), list("abcde"))
+    assert_same_logits(loaded, head, torch.randn(2, 3, 8))
+
+
+@pytest.mark.parametrize("path", ["", "head", "head.layers", "blocks.0"])
+def test_compiled_modules_are_saved_as_the_originals(path, images, tmp_path):
+    model = replace_head(build_timm_vit(), head=lambda c: CTranHead(c, 5, embed_dim=8)).eval()
+    expected, compiled = model(images), torch.compile(model.get_submodule(path), backend="eager")
+    if path:
+        model.set_submodule(path, compiled)
+    with torch.compiler.set_stance("force_eager"):
+        save_pretrained(model if path else compiled, tmp_path)
+    assert_close(from_pretrained(tmp_path)(images), expected)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from timm.loss import AsymmetricLossMultiLabel
@@ -177,3 +178,19 @@ def test_scalar_pos_weight_does_not_synchronize():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("convert", [list, set, np.array, torch.tensor])
+@pytest.mark.parametrize("rows", [[[3, 0, 3], [], [36], [1, 2]], [[]] * 4])
+def test_positives_as_lists_equal_dense_targets(rows, convert):
+    logits, targets = make_inputs(37)[0], torch.zeros(4, 37, device=DEVICE)
+    for row, indices in zip(targets, rows, strict=True):
+        row[indices] = 1
+    actual = AsymmetricLoss()(logits, positives=[convert(row) for row in rows])
+    assert_close(actual, AsymmetricLoss()(logits, targets))
+
+
+@pytest.mark.parametrize("rows", [[1, 2], [[1.0], []], [[True], [False]], [["a"], []], [[[1]], []]])
+def test_positives_that_are_not_lists_of_indices_raise(rows):
+    with pytest.raises(TypeError, match="one list of integer class indices"):
+        AsymmetricLoss()(torch.zeros(2, 5), positives=rows)

@@ -13,7 +13,7 @@ from mlkernels.layers.inference import InferenceModule, copy_for_inference
 from mlkernels.ops import expert_aggregate
 from mlkernels.utils.autocast import disable_autocast
 from mlkernels.utils.experts import average_over_experts
-from mlkernels.utils.torch_private import has_hooks
+from mlkernels.utils.torch_private import is_plain_module
 
 
 class InferenceACEHead(InferenceModule, Head):
@@ -25,10 +25,10 @@ class InferenceACEHead(InferenceModule, Head):
     @torch.no_grad()
     def __init__(self, head: Any, class_ranks: Tensor) -> None:
         super().__init__()
-        experts: list[Any] = list(copy_for_inference(head.experts))
-        if any(has_hooks(expert.classifier) for expert in experts):
-            raise ValueError("for_inference() merges the experts' classifiers; remove their hooks")
         self.register_source(head)
+        experts: list[Any] = list(copy_for_inference(head.experts))
+        if not all(is_plain_module(e.classifier, (type(e.classifier),)) for e in experts):
+            raise ValueError("for_inference() merges the experts' classifiers; remove their hooks")
         self.register_config(experts[0].scale.device, starts=head.starts)
         self.in_features, self.out_features = head.in_features, head.out_features
         self.starts, self.embed_dim = head.starts, experts[0].embed_dim

@@ -10,22 +10,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mlkernels.utils.autocast import get_autocast_dtype
-from mlkernels.utils.torch_private import has_hooks
+from mlkernels.utils.torch_private import is_plain_module
 from mlkernels.utils.tracing import is_eager
 from mlkernels.utils.validation import PLAIN_TENSOR_TYPES
 
 _MIN_MACS_FOR_ROW_SELECTION = 2**23  # Below it, a Python autograd function costs more.
 
 
-def apply_row_sparse_linear(layer: nn.Module, x: Tensor) -> Tensor:
+def apply_row_sparse_linear(layer: Any, x: Tensor) -> Tensor:
     """Return `layer(x)` for `x` [B, D]."""
     if (
         x.is_cpu
         and is_eager()
-        and type(layer) is nn.Linear
+        and is_plain_module(layer, (nn.Linear,))
         and type(layer.weight) in PLAIN_TENSOR_TYPES
         and len(x) * layer.weight.numel() >= _MIN_MACS_FOR_ROW_SELECTION
-        and not (get_autocast_dtype(x) or has_hooks(layer))
+        and not get_autocast_dtype(x)
     ):
         return _RowSparseLinear.apply(x, layer.weight, layer.bias)
     return layer(x)

@@ -11,6 +11,7 @@ from mlkernels.layers.frozen_linear import FrozenLinear
 from mlkernels.layers.linear import apply_linear
 from mlkernels.layers.vit.attention import compute_attention_and_lse
 from mlkernels.layers.vit.rotary import apply_rotary
+from mlkernels.utils.torch_private import is_plain_module
 
 
 class AttentionState(NamedTuple):
@@ -157,7 +158,7 @@ class ViTBlock(nn.Module):
 
     def _run_mlp(self, x: Tensor) -> Tensor:
         mlp = self.mlp
-        if self._has_exact_gelu and isinstance(mlp.fc1, FrozenLinear):
+        if self._has_exact_gelu and is_plain_module(mlp.fc1, (FrozenLinear,)):
             return mlp.fc2(mlp.norm(mlp.fc1(x, gelu=True)))
         return apply_linear(mlp, x)
 

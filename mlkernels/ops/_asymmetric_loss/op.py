@@ -13,6 +13,7 @@ from mlkernels.ops._asymmetric_loss.config import (
     get_divisor,
 )
 from mlkernels.ops._common.dispatch import OpDispatcher
+from mlkernels.utils.positives import Positives, pad_positives
 from mlkernels.utils.tracing import is_eager
 from mlkernels.utils.validation import MAX_SIZE, check_floating, check_range, check_shapes
 
@@ -23,7 +24,7 @@ def asymmetric_loss(
     logits: Tensor,
     targets: Tensor | None = None,
     *,
-    positives: Tensor | None = None,
+    positives: Positives | None = None,
     gamma_neg: float = 4,
     gamma_pos: float = 1,
     clip: float | None = 0.05,
@@ -40,7 +41,8 @@ def asymmetric_loss(
     Args:
         logits: [..., N].
         targets: Float, integer or bool targets of the same shape.
-        positives: In place of `targets`: class indices [..., K], padded with -1.
+        positives: In place of `targets`: class indices [..., K], padded with -1, or a list of
+            indices for each sample.
         gamma_neg: The focusing exponent of negatives.
         gamma_pos: The focusing exponent of positives.
         clip: The probability margin of negatives.
@@ -67,6 +69,8 @@ def asymmetric_loss(
     )
     if (targets is None) == (positives is None):
         raise TypeError("asymmetric_loss takes either targets [B, N] or positives= [B, K]")
+    if positives is not None:
+        positives = pad_positives(positives, getattr(logits, "device", "cpu"))
     if not isinstance(logits, Tensor) or logits.ndim == 2:
         return _compute_matrix_loss(logits, targets, positives, weight, pos_weight, config)
 
