@@ -8,27 +8,32 @@
 `cache_features`, `fit`, `predict` and `score` are the steps of training, for any `nn.Module`.
 """
 
-from mlkernels.recipes.backbone import Backbone, preprocessing_for
-from mlkernels.recipes.comparison import Experiment, Report, Result, compare
-from mlkernels.recipes.data import (
-    Data,
-    FeatureDataset,
-    LabelledImages,
-    Task,
-    cache_features,
-    check_images,
-    load_data,
-    split,
-)
-from mlkernels.recipes.errors import InputError
-from mlkernels.recipes.evaluation import class_scores, fit_thresholds, score
-from mlkernels.recipes.heads import get_head_names, get_recipe
-from mlkernels.recipes.images import Preprocessing, read_image
-from mlkernels.recipes.inference.classifier import Classifier, Prediction
-from mlkernels.recipes.inference.serialization import load_classifier
-from mlkernels.recipes.recipe import Recipe
-from mlkernels.recipes.tagger import TrainingResult, extend_classifier, train_classifier
-from mlkernels.recipes.training import Settings, fit, predict
+from typing import TYPE_CHECKING
+
+from mlkernels.utils.lazy_imports import export_lazily
+
+if TYPE_CHECKING:
+    from mlkernels.recipes.backbone import Backbone, preprocessing_for
+    from mlkernels.recipes.comparison import Experiment, Report, Result, compare
+    from mlkernels.recipes.data import (
+        Data,
+        FeatureDataset,
+        LabelledImages,
+        Task,
+        cache_features,
+        check_images,
+        load_data,
+        split,
+    )
+    from mlkernels.recipes.errors import InputError
+    from mlkernels.recipes.evaluation import class_scores, fit_thresholds, score
+    from mlkernels.recipes.heads import get_head_names, get_recipe
+    from mlkernels.recipes.images import Preprocessing, read_image
+    from mlkernels.recipes.inference.classifier import Classifier, Prediction
+    from mlkernels.recipes.inference.serialization import load_classifier
+    from mlkernels.recipes.recipe import Recipe
+    from mlkernels.recipes.tagger import TrainingResult, extend_classifier, train_classifier
+    from mlkernels.recipes.training import Settings, fit, predict
 
 __all__ = [
     "Backbone",
@@ -64,3 +69,5 @@ __all__ = [
     "split",
     "train_classifier",
 ]
+
+export_lazily(__name__)
