@@ -23,7 +23,7 @@ class KernelConfig(NamedTuple):
     num_warps: int
 
 
-_CANDIDATES = (KernelConfig(1024, 8), KernelConfig(512, 4), KernelConfig(2048, 16))
+_CANDIDATES = (KernelConfig(1024, 4), KernelConfig(1024, 8), KernelConfig(2048, 8))
 
 
 @triton.jit
@@ -79,7 +79,7 @@ def asymmetric_loss_kernel(
     """
     _, pid_m, pid_n = unravel_program_id(tl.cdiv(B, BLOCK_M), tl.cdiv(N, BLOCK_N))
     rows = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
-    cols = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    cols = pid_n.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     offsets, mask = rows * N + cols, (rows < B) & (cols < N)
     x = tl.load(logits_ptr + offsets, mask=mask, other=0.0).to(tl.float32)
     y = _load_targets(targets_ptr, positives_ptr, rows, cols, B, N, K)
@@ -151,6 +151,8 @@ def _plan_pass(
     config, out = AsymmetricLossConfig(*arguments[:-1]), arguments[-1]
     B, N = logits.shape
     block_size, num_warps = select_config("asymmetric_loss_kernel", logits, (B, N), _CANDIDATES)
+    if positives is None and weight is None and pos_weight is None:
+        B, N = 1, B * N  # Nothing depends on the column, and a single row is aligned for any N.
     block_n = min(next_power_of_2(N), block_size)
     block_m = block_size // block_n
     program_count = cdiv(B, block_m) * cdiv(N, block_n)
