@@ -18,7 +18,7 @@ from mlkernels.recipes.data.arguments import add_data_arguments, get_given_data_
 from mlkernels.recipes.data.temporary import open_temporary_directory
 from mlkernels.recipes.errors import InputError
 from mlkernels.recipes.heads import get_recipe
-from mlkernels.recipes.recipe import Recipe
+from mlkernels.recipes.heads.recipe import Recipe
 from mlkernels.recipes.training import Settings
 from mlkernels.recipes.training.settings import MAX_DEFAULT_WORKERS, get_default_worker_count
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import onnxscript  # noqa: F401  torch.onnx imports it late; a missing extra must be reported early.
 
+from mlkernels.recipes.inference.classifier import load_classifier
+from mlkernels.recipes.inference.directories import ONNX_FILE_NAME
 from mlkernels.recipes.inference.export import export_onnx
-from mlkernels.recipes.inference.serialization import ONNX_FILE_NAME, load_classifier
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

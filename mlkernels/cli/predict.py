@@ -20,11 +20,9 @@ from mlkernels.cli._arguments import (
 from mlkernels.recipes.data import iter_image_files, mark_output_directory
 from mlkernels.recipes.errors import InputError
 from mlkernels.recipes.images import read_image
-from mlkernels.recipes.inference.classifier import Classifier, Prediction
-from mlkernels.recipes.inference.serialization import load_classifier
+from mlkernels.recipes.inference.classifier import Classifier, Prediction, load_classifier
 from mlkernels.recipes.inference.writers import WRITERS, escape_unprintable
 from mlkernels.recipes.progress import track_progress
-from mlkernels.recipes.recipe import Recipe
 from mlkernels.recipes.training import Settings
 
 _MAX_ATTENTION_MAPS = 8
@@ -124,7 +122,7 @@ def _iter_files(
 
 
 def _prepare_attention(classifier: Classifier, directory: Path) -> None:
-    if not hasattr((classifier.recipe or Recipe()).head_of(classifier.model), "class_attention"):
+    if not hasattr(classifier.model.get_classifier(), "class_attention"):
         raise InputError("--attention needs a model with a linear, ml-decoder or ctran head")
     with suppress(FileExistsError):  # An existing directory may hold the user's own images.
         directory.mkdir(parents=True)

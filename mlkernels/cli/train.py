@@ -20,10 +20,8 @@ from mlkernels.recipes import distributed
 from mlkernels.recipes.data import Data
 from mlkernels.recipes.errors import InputError
 from mlkernels.recipes.heads import get_head_names
-from mlkernels.recipes.inference.serialization import (
-    load_classifier,
-    validate_model_directory,
-)
+from mlkernels.recipes.inference.classifier import load_classifier
+from mlkernels.recipes.inference.directories import validate_model_directory
 from mlkernels.recipes.tables import build_table, print_table
 from mlkernels.recipes.tagger import TrainingResult, extend_classifier, train_classifier
 

@@ -27,11 +27,9 @@ if TYPE_CHECKING:
     )
     from mlkernels.recipes.errors import InputError
     from mlkernels.recipes.evaluation import class_scores, fit_thresholds, score
-    from mlkernels.recipes.heads import get_head_names, get_recipe
+    from mlkernels.recipes.heads import Recipe, get_head_names, get_recipe, register_recipe
     from mlkernels.recipes.images import Preprocessing, read_image
-    from mlkernels.recipes.inference.classifier import Classifier, Prediction
-    from mlkernels.recipes.inference.serialization import load_classifier
-    from mlkernels.recipes.recipe import Recipe
+    from mlkernels.recipes.inference.classifier import Classifier, Prediction, load_classifier
     from mlkernels.recipes.tagger import TrainingResult, extend_classifier, train_classifier
     from mlkernels.recipes.training import Settings, fit, predict
 
@@ -65,6 +63,7 @@ __all__ = [
     "predict",
     "preprocessing_for",
     "read_image",
+    "register_recipe",
     "score",
     "split",
     "train_classifier",

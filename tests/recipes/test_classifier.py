@@ -17,11 +17,13 @@ from mlkernels.recipes import (
     InputError,
     Recipe,
     Task,
+    get_head_names,
     get_recipe,
     load_classifier,
     preprocessing_for,
-    serialization,
+    register_recipe,
 )
+from mlkernels.recipes.heads import registry
 from tests.recipes.samples import BACKBONE, write_image
 
 TASK = Task(["a", "b", "c"], [1, 1, 1], multi_label=True)
@@ -30,7 +32,7 @@ TASK = Task(["a", "b", "c"], [1, 1, 1], multi_label=True)
 def build_classifier(recipe=None, backbone=BACKBONE):
     recipe, model = recipe or get_recipe("linear"), backbone.create()
     preprocessing = preprocessing_for(model)
-    return Classifier(recipe.model(model, TASK), TASK, preprocessing, backbone, recipe)
+    return Classifier(recipe.model(model, TASK), TASK, preprocessing)
 
 
 @pytest.fixture
@@ -85,23 +87,48 @@ class CustomHeadRecipe(Recipe):
         return CustomHead(in_features, task.num_classes)
 
 
-@dataclass(frozen=True)
-class CustomModelRecipe(Recipe):
-    def model(self, backbone, task):
-        return nn.Sequential(
-            backbone, nn.Tanh(), nn.Linear(backbone.num_features, task.num_classes)
-        )
-
-
-@pytest.mark.parametrize("recipe", [CustomHeadRecipe(), CustomModelRecipe()])
-def test_custom_recipe_round_trips(tmp_path, image, monkeypatch, recipe):
-    monkeypatch.setattr(serialization, "get_recipe", lambda name: recipe)
+def test_custom_head_loads_with_its_class(tmp_path, image):
     backbone = Backbone("test_resnet", 64, pretrained=False)
-    classifier = replace(build_classifier(recipe, backbone), thresholds=[0.25, 0.5, 0.75])
+    classifier = build_classifier(CustomHeadRecipe(), backbone)
     classifier.save(tmp_path / "model")
+    with pytest.raises(InputError, match="CustomHead with custom code"):
+        load_classifier(tmp_path / "model")
+    loaded = load_classifier(tmp_path / "model", head=lambda size: CustomHead(size, 3))
+    assert_close(loaded.predict(image), classifier.predict(image))
+
+
+def test_model_loads_without_its_recipe(tmp_path, image, monkeypatch):
+    metadata = {"text_model": "a/b"}
+    classifier = replace(build_classifier(), metadata=metadata).with_thresholds({"b": 0.25})
+    classifier.save(tmp_path / "model")
+    monkeypatch.setattr(registry, "_RECIPE_CLASSES", {})
     loaded = load_classifier(tmp_path / "model")
     assert_close(loaded.predict(image), classifier.predict(image))
-    assert loaded.thresholds == classifier.thresholds
+    assert (loaded.task, loaded.thresholds, loaded.metadata) == (TASK, [0.5, 0.25, 0.5], metadata)
+
+
+@pytest.mark.parametrize(
+    ("thresholds", "message"),
+    [({"z": 0.5}, "no class z"), ([0.5], "expected 3"), ({"a": 2}, "thresholds")],
+)
+def test_invalid_thresholds_raise(thresholds, message):
+    with pytest.raises(ValueError, match=message):
+        build_classifier().with_thresholds(thresholds)
+
+
+def test_registered_recipe_is_found_by_name(monkeypatch):
+    monkeypatch.setattr(registry, "_RECIPE_CLASSES", dict(registry._RECIPE_CLASSES))
+
+    @register_recipe("wide")
+    @dataclass(frozen=True)
+    class Wide(CustomHeadRecipe):
+        embed_dim: "int" = 8
+
+    assert "wide" in get_head_names()
+    assert get_recipe("wide", embed_dim=4) == Wide(4)
+    assert (Wide().name, CustomHeadRecipe().name) == ("wide", "CustomHeadRecipe")
+    with pytest.raises(ValueError, match="already registered"):
+        register_recipe("linear")(Wide)
 
 
 def test_saved_model_does_not_need_the_backbone_directory(tmp_path, image):

@@ -130,7 +130,7 @@ def test_interrupted_run_keeps_finished_heads(data, tmp_path):
         compare(
             data, BACKBONE, [get_recipe("linear"), Interrupted()], ONE_EPOCH, out=tmp_path / "run"
         )
-    assert load_classifier(tmp_path / "run" / "linear").recipe == get_recipe("linear")
+    assert load_classifier(tmp_path / "run" / "linear").task == data.task
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ def build_base_classifier(backbone, class_counts, head_names, dtype=torch.float3
 
     model = replace_head(backbone, head=build_head).to(dtype).eval()
     preprocessing = Preprocessing((64, 64), [0.9] * 3, [0.1] * 3)
-    return Classifier(model, task, preprocessing, recipe=None if len(recipes) > 1 else recipes[0])
+    return Classifier(model, task, preprocessing)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +186,7 @@ def test_extension_of_other_models(build_backbone, head_names, dtype, data, tmp_
 def test_new_class_is_not_favored_by_its_frequency_in_the_new_data(old_count, adjustment, tmp_path):
     """The features are constant, so the probabilities are the class frequencies that it assumes."""
     base = build_base_classifier(BACKBONE.create(), [old_count] * 2, ["linear"])
-    base = replace(base, training_summary={"logit_adjustment": adjustment})
+    base = replace(base, metadata={"training": {"logit_adjustment": adjustment}})
     for parameter in base.model.parameters():
         torch.nn.init.zeros_(parameter)
     data = write_data(tmp_path / "data", dict(zip(COLORS, (5, 5, 50), strict=True)))

@@ -9,8 +9,8 @@ from torch import Tensor
 from mlkernels.recipes.backbone import Backbone
 from mlkernels.recipes.data import Data, FeatureDataset
 from mlkernels.recipes.evaluation import fit_thresholds, score
+from mlkernels.recipes.heads.recipe import Recipe
 from mlkernels.recipes.inference.classifier import Classifier
-from mlkernels.recipes.recipe import Recipe
 from mlkernels.recipes.training import Settings
 from mlkernels.recipes.training.cost import Cost
 from mlkernels.recipes.training.trainer import Trainer
@@ -70,9 +70,7 @@ class Experiment:
         module, losses = trainer.train(recipe, lr)
         logits = trainer.predict(recipe, module, self.data.val)
         model = trainer.assemble_model(recipe, module)
-        classifier = Classifier(
-            model, self.task, trainer.preprocessing, self.backbone, recipe, thresholds
-        )
+        classifier = Classifier(model, self.task, trainer.preprocessing, thresholds)
         metrics = score(logits, self.data.val.targets)
         cost = trainer.measure_cost(recipe, lr)
         return Result(recipe, classifier, logits, metrics, cost, losses, lr, lr_scores)

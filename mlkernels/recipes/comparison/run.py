@@ -17,8 +17,8 @@ from mlkernels.recipes.data import (
     mark_output_directory,
     open_shared_temporary_directory,
 )
-from mlkernels.recipes.inference.serialization import validate_output_directory
-from mlkernels.recipes.recipe import Recipe
+from mlkernels.recipes.heads.recipe import Recipe
+from mlkernels.recipes.inference.directories import validate_output_directory
 from mlkernels.recipes.training import Settings
 
 DEFAULT_OUTPUT_DIRECTORY = Path("runs/compare")

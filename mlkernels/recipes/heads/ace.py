@@ -12,11 +12,13 @@ from mlkernels.heads.ace.head import ACEHead
 from mlkernels.heads.linear import LinearHead
 from mlkernels.recipes.data import Task
 from mlkernels.recipes.evaluation.metrics import BALANCED_ACCURACY, class_scores
-from mlkernels.recipes.recipe import ParamGroups, Recipe
+from mlkernels.recipes.heads.recipe import ParamGroups, Recipe
+from mlkernels.recipes.heads.registry import register_recipe
 from mlkernels.recipes.shots import shot_accuracy
 from mlkernels.viz.frequency import accuracy_by_frequency
 
 
+@register_recipe("ace")
 @dataclass(frozen=True)
 class ACE(Recipe):
     """`ACEHead` with `num_experts` MLPs of hidden size `embed_dim`, trained with SGD."""
@@ -53,6 +55,3 @@ class ACE(Recipe):
     def plots(self, logits: Mapping[str, Tensor], targets: Tensor, task: Task) -> dict[str, Figure]:
         scores = {name: class_scores(values, targets) for name, values in logits.items()}
         return {"class_frequency": accuracy_by_frequency(scores, task.class_counts)}
-
-
-RECIPE = ACE

@@ -6,10 +6,12 @@ from torch import Tensor, nn
 
 from mlkernels.heads.ctran.head import CTranHead
 from mlkernels.recipes.data import Task
+from mlkernels.recipes.heads.recipe import Recipe
+from mlkernels.recipes.heads.registry import register_recipe
 from mlkernels.recipes.partial_labels import score_unknown
-from mlkernels.recipes.recipe import Recipe
 
 
+@register_recipe("ctran")
 @dataclass(frozen=True)
 class CTran(Recipe):
     """The options are those of `CTranHead`."""
@@ -29,6 +31,3 @@ class CTran(Recipe):
     def metrics(self, logits: Tensor, targets: Tensor, task: Task) -> dict[str, float]:
         scores = score_unknown(logits, targets)
         return {name: scores[name] for name in ("CF1", "OF1")}
-
-
-RECIPE = CTran

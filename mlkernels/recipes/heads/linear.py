@@ -6,9 +6,11 @@ from torch import nn
 
 from mlkernels.heads.linear import LinearHead
 from mlkernels.recipes.data import Task
-from mlkernels.recipes.recipe import Recipe
+from mlkernels.recipes.heads.recipe import Recipe
+from mlkernels.recipes.heads.registry import register_recipe
 
 
+@register_recipe("linear")
 @dataclass(frozen=True)
 class Linear(Recipe):
     """`LinearHead`, which has no options."""
@@ -17,6 +19,3 @@ class Linear(Recipe):
 
     def head(self, in_features: int, task: Task) -> nn.Module:
         return LinearHead(in_features, task.num_classes)
-
-
-RECIPE = Linear

@@ -6,9 +6,11 @@ from torch import nn
 
 from mlkernels import FusedMLDecoder
 from mlkernels.recipes.data import Task
-from mlkernels.recipes.recipe import Recipe
+from mlkernels.recipes.heads.recipe import Recipe
+from mlkernels.recipes.heads.registry import register_recipe
 
 
+@register_recipe("ml-decoder")
 @dataclass(frozen=True)
 class MLDecoder(Recipe):
     """The options are those of `FusedMLDecoder`."""
@@ -23,6 +25,3 @@ class MLDecoder(Recipe):
 
     def head(self, in_features: int, task: Task) -> nn.Module:
         return FusedMLDecoder(in_features, task.num_classes, **asdict(self))
-
-
-RECIPE = MLDecoder

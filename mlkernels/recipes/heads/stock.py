@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from mlkernels.recipes.data import Task
 from mlkernels.recipes.heads.linear import Linear
+from mlkernels.recipes.heads.registry import register_recipe
 
 
+@register_recipe("stock")
 @dataclass(frozen=True)
 class PooledLinear(Linear):
     """A linear layer on the backbone's pooled features."""
 
     pooled = True
-    builds_standard_model = True
 
     def model(self, backbone: Any, task: Task) -> nn.Module:
         backbone.reset_classifier(task.num_classes)
@@ -32,6 +33,3 @@ class PooledLinear(Linear):
             if isinstance(layer, nn.Linear | nn.Conv2d):  # A 1x1 convolution in some models.
                 weight = state_dict["weight"].view_as(layer.weight)
                 layer.load_state_dict({**state_dict, "weight": weight})
-
-
-RECIPE = PooledLinear

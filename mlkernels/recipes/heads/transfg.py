@@ -6,9 +6,11 @@ from torch import nn
 
 from mlkernels.heads.transfg.model import TransFG
 from mlkernels.recipes.data import Task
-from mlkernels.recipes.recipe import Recipe
+from mlkernels.recipes.heads.recipe import Recipe
+from mlkernels.recipes.heads.registry import register_recipe
 
 
+@register_recipe("transfg")
 @dataclass(frozen=True)
 class TransFGRecipe(Recipe):
     """The options are those of `TransFG`."""
@@ -17,7 +19,6 @@ class TransFGRecipe(Recipe):
     multi_label = False
     own_loss = True
     needs_finetuning = True
-    builds_standard_model = True
 
     stride: int = 12
     selection: str = "per_head"
@@ -27,6 +28,3 @@ class TransFGRecipe(Recipe):
 
     def model(self, backbone: nn.Module, task: Task) -> nn.Module:
         return TransFG(backbone, task.num_classes, **asdict(self))
-
-
-RECIPE = TransFGRecipe

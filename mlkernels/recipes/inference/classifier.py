@@ -1,29 +1,40 @@
 """A trained model with its class names, preprocessing and thresholds."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import batched, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from PIL import Image
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from mlkernels.interop.model_config import DEFAULT_THRESHOLD
+from mlkernels.interop.pretrained import (
+    ModuleFactory,
+    from_pretrained,
+    load_config,
+    save_pretrained,
+)
+from mlkernels.interop.storage import CONFIG_NAME, ModelSource
 from mlkernels.recipes.backbone import Backbone, call_model
 from mlkernels.recipes.data import Task
-from mlkernels.recipes.errors import InputError
+from mlkernels.recipes.errors import InputError, format_list
 from mlkernels.recipes.images import Preprocessing, convert_to_rgb, read_image
-from mlkernels.recipes.recipe import Recipe
+from mlkernels.recipes.inference.directories import ONNX_FILE_NAME, validate_model_directory
 from mlkernels.recipes.training import Settings
 from mlkernels.recipes.training.loop import get_device
 from mlkernels.recipes.training.settings import get_default_worker_count
 from mlkernels.utils.validation import check_probability, check_size
+
+logger = logging.getLogger(__name__)
 
 ImageLike = Path | str | Image.Image
 ErrorHandler = Callable[[Path, Exception], None]
@@ -51,20 +62,37 @@ class Classifier:
         model: Maps `[B, 3, H, W]` to logits `[B, N]`.
         task: The class names, and whether an image may have several labels.
         preprocessing: Converts an image to the model's input.
-        backbone: The backbone's description, if known.
-        recipe: The recipe that built the model; None for a blend of heads.
         thresholds: Each class's decision threshold, a probability, in a multi-label model. None
             means 0.5.
-        training_summary: JSON data about the run that produced the model.
+        metadata: JSON data that is saved with the model.
     """
 
     model: nn.Module
     task: Task
     preprocessing: Preprocessing
-    backbone: Backbone | None = None
-    recipe: Recipe | None = None
     thresholds: Sequence[float] | None = None
-    training_summary: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_model(cls, model: Any) -> Self:
+        """Return a view of a `model` from `mlkernels.from_pretrained`, which it does not copy."""
+        names, metadata = model.class_names, dict(model.metadata or {})
+        # Only a multi-label model has thresholds.
+        task = metadata.pop("task", model.thresholds and {"multi_label": True})
+        if not (names and task and model.preprocessing):
+            raise ValueError(
+                "it lacks class names, preprocessing or the label type. Save it with "
+                "Classifier(model, task, preprocessing).save(directory)"
+            )
+        # `add_classes` does not extend the counts.
+        counts = [*task.get("class_counts", []), *[0] * len(names)][: len(names)]
+        task, preprocessing = Task(names, counts, task["multi_label"]), model.preprocessing
+        return cls(model, task, Preprocessing(**preprocessing), model.thresholds, metadata)
+
+    @property
+    def training_summary(self) -> Mapping[str, Any]:
+        """The blend weights, learning rates, calibration and metrics of the training run."""
+        return dict(self.metadata.get("training", {}))
 
     @property
     def class_names(self) -> Sequence[str]:
@@ -74,6 +102,22 @@ class Classifier:
     def get_thresholds(self) -> list[float]:
         """Return the decision threshold of each class of a multi-label model."""
         return list(self.thresholds or [DEFAULT_THRESHOLD] * self.task.num_classes)
+
+    def with_thresholds(self, thresholds: Sequence[float] | Mapping[str, float]) -> Self:
+        """Return this classifier with other thresholds: one for each class, or some by name."""
+        if not self.task.multi_label:
+            raise InputError("thresholds need a multi-label model")
+        if isinstance(thresholds, Mapping):
+            by_name = dict(zip(self.class_names, self.get_thresholds(), strict=True))
+            if unknown_names := [name for name in thresholds if name not in by_name]:
+                raise InputError(f"The model has no class {format_list(unknown_names)}")
+            thresholds = list((by_name | dict(thresholds)).values())
+        values = list(map(float, thresholds))
+        if len(values) != self.task.num_classes:
+            raise InputError(f"Got {len(values)} thresholds, expected {self.task.num_classes}")
+        for value in values:
+            check_probability("thresholds", value)
+        return replace(self, thresholds=values)
 
     def pixels(self, image: ImageLike) -> Tensor:
         """Return the model's input `[3, H, W]`, on its device, for a path or a PIL `image`."""
@@ -142,9 +186,19 @@ class Classifier:
             folder: The directory to create.
             overwrite: Replace a model that is saved there. Otherwise that is an error.
         """
-        from mlkernels.recipes.inference.serialization import save_classifier
-
-        save_classifier(self, Path(folder), overwrite)
+        directory = Path(folder)
+        validate_model_directory(directory, overwrite)
+        if (directory / ONNX_FILE_NAME).exists():
+            logger.warning("%s is the previous model's export", directory / ONNX_FILE_NAME)
+        save_pretrained(
+            self.model,
+            directory,
+            class_names=self.class_names,
+            preprocessing=asdict(self.preprocessing),
+            thresholds=self.thresholds,
+            metadata={**self.metadata, "task": asdict(self.task)},
+            overwrite=overwrite,
+        )
 
     def _preprocess(self, image: ImageLike) -> Tensor:
         rgb = convert_to_rgb(image) if isinstance(image, Image.Image) else read_image(image)
@@ -196,3 +250,50 @@ class Classifier:
             indices = (row >= thresholds).nonzero() if self.task.multi_label else row.argmax()
             labels = [self.class_names[index] for index in indices.flatten().tolist()]
             yield Prediction(path, sorted(labels, key=scores.__getitem__, reverse=True), scores)
+
+
+def load_classifier(
+    folder: Path | str, device: torch.device | str = "cpu", *, head: ModuleFactory | None = None
+) -> Classifier:
+    """Load a model from `mlkernels train`, `mlkernels compare` or `Classifier.save`.
+
+    Args:
+        folder: The model's directory, or a Hugging Face Hub id as a string. Nothing outside a
+            directory is read.
+        device: The device to move the model to.
+        head: For a head with custom code, its class or a function, as in `from_pretrained`.
+
+    Returns:
+        The classifier, in eval mode.
+
+    Raises:
+        InputError: A file is missing or invalid.
+    """
+    path = Path(folder, CONFIG_NAME)
+    is_hub_id = isinstance(folder, str) and not Path(folder).parent.exists()
+    if not (is_hub_id or path.is_file()):
+        raise InputError(
+            f"{path} does not exist. Give the --out of `mlkernels train`, or one head's directory "
+            "of a comparison, such as RUN/ml-decoder."
+        )
+    try:
+        return Classifier.from_model(_load_model(folder, head).to(device).eval())
+    except KeyError as error:
+        raise InputError(f"{path} lacks the key {error}") from error
+    except (OSError, RuntimeError, TypeError, ValueError, SafetensorError) as error:
+        raise InputError(f"Cannot load {folder}: {error}") from error
+
+
+def _load_model(source: Path | str, head: ModuleFactory | None) -> Any:
+    if (document := ModelSource(source).config).get("format") == 1:
+        from mlkernels.recipes.inference.format_1 import load_format_1  # Imports every recipe.
+
+        return load_format_1(Path(source), document)
+    config, create_backbone = load_config(source), None
+    if (config.head or {}).get("type") == "YOLOS":
+        raise ValueError("it is a YOLOS detector; load it with mlkernels.from_pretrained")
+    if config.backbone["library"] is None:
+        raise ValueError("it is a head without a backbone; load it with mlkernels.from_pretrained")
+    if config.backbone.get("custom") and "backbone" in config.metadata:
+        create_backbone = Backbone(pretrained=False, **config.metadata["backbone"]).create
+    return from_pretrained(source, head=head, backbone=create_backbone)

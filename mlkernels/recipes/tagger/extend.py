@@ -22,8 +22,8 @@ from mlkernels.recipes.data import Data, LabelledImages, Task, check_images
 from mlkernels.recipes.data.sparse_labels import Labels, SparseLabels
 from mlkernels.recipes.errors import InputError, format_list
 from mlkernels.recipes.evaluation import fit_thresholds, score
+from mlkernels.recipes.heads.recipe import ParamGroups, Recipe
 from mlkernels.recipes.inference.classifier import Classifier
-from mlkernels.recipes.recipe import ParamGroups, Recipe
 from mlkernels.recipes.tagger.train import (
     MODEL_COLUMN,
     TrainingResult,
@@ -116,12 +116,10 @@ def extend_classifier(
     if thresholds is not None:
         model.thresholds = classifier.get_thresholds() + thresholds.tolist()
     class_counts = [*old_task.class_counts, *trainer.task.class_counts[old_count:]]
-    is_same_head = type(Recipe().head_of(model)) is type(Recipe().head_of(classifier.model))
     extended = replace(
         classifier,
         model=model.eval(),
         task=replace(trainer.task, class_counts=class_counts),
-        recipe=classifier.recipe if is_same_head else None,
         thresholds=None if thresholds is None else model.thresholds,
     )
     metrics = compute_metrics(logits[:, first_column:], labels, thresholds)

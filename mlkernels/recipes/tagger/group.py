@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mlkernels import HeadOutput
 from mlkernels.recipes.data import Task
-from mlkernels.recipes.recipe import ParamGroups, Recipe
+from mlkernels.recipes.heads.recipe import ParamGroups, Recipe
 
 
 class HeadGroup(nn.Module):

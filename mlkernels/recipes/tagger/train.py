@@ -18,8 +18,8 @@ from mlkernels.recipes.errors import InputError
 from mlkernels.recipes.evaluation import compute_micro_f1, fit_thresholds, score
 from mlkernels.recipes.evaluation.metrics import BALANCED_ACCURACY
 from mlkernels.recipes.heads import get_recipe
+from mlkernels.recipes.heads.recipe import Recipe
 from mlkernels.recipes.inference.classifier import Classifier
-from mlkernels.recipes.recipe import Recipe
 from mlkernels.recipes.tagger.blend import Blend, fit_blend, supports_adjustment
 from mlkernels.recipes.tagger.group import GroupRecipe
 from mlkernels.recipes.training import Settings
@@ -123,10 +123,8 @@ def train_classifier(
         model,
         trainer.task,
         trainer.preprocessing,
-        backbone,
-        recipe,
         None if model_thresholds is None else model_thresholds.tolist(),
-        summary,
+        {"training": summary},
     )
     return TrainingResult(classifier, metrics, val_logits, blends)
 

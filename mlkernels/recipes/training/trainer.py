@@ -18,8 +18,8 @@ from mlkernels.recipes.backbone import convert_to_extractor, preprocessing_for
 from mlkernels.recipes.data import FeatureDataset, LabelledImages, Task, cache_features, split
 from mlkernels.recipes.errors import InputError
 from mlkernels.recipes.evaluation import score
+from mlkernels.recipes.heads.recipe import Recipe
 from mlkernels.recipes.images import Preprocessing
-from mlkernels.recipes.recipe import Recipe
 from mlkernels.recipes.training.cost import Cost, measure_cost
 from mlkernels.recipes.training.loop import fit, predict
 from mlkernels.recipes.training.search import search_lr, select_stable_lr

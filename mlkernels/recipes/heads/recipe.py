@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from mlkernels import AsymmetricLoss, replace_head
-from mlkernels.recipes.data import Task
+from mlkernels.recipes.data import UNKNOWN, Task
 from mlkernels.utils.distributed import all_reduce_mean
 
 if TYPE_CHECKING:
@@ -20,14 +21,15 @@ ParamGroups = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Recipe:
-    """One choice of `--heads`. Each has a module in `mlkernels.recipes.heads`.
+    """How to build and train one type of head. `register_recipe` makes it a choice of `--heads`.
 
     A subclass defines `head`, or `model` if it rebuilds the whole network. Its dataclass fields are
-    its options, of type bool, int, float, str or None: `--set` changes them, and they are saved
-    with a trained model.
+    its options, of type bool, int, float, str or None, which `--set` changes.
 
     Attributes:
-        lr: The first learning rate that the search tries.
+        name: The name in tables and on the command line. By default, the class name.
+        lr: The first learning rate that the search tries. With None, `fit_head` trains the head.
+        min_tuning_images: With fewer training images, none is held out and the head is not tuned.
         tuned_for: The key of `score` that the search maximizes. By default, the first.
         single_label: Whether it supports one label for each image.
         multi_label: Whether it supports several.
@@ -35,11 +37,11 @@ class Recipe:
         loss_spans_ranks: Whether that loss is normalized by counts over all ranks.
         needs_finetuning: Whether it cannot be trained on a frozen backbone's features.
         pooled: Whether the head takes the backbone's pooled features instead of its spatial ones.
-        builds_standard_model: Whether `mlkernels.from_pretrained` can rebuild the result of an
-            overridden `model`. Otherwise only `load_classifier` can, by calling the recipe.
     """
 
-    lr: ClassVar[float] = 1e-3
+    name: ClassVar[str] = "Recipe"
+    lr: ClassVar[float | None] = 1e-3
+    min_tuning_images: ClassVar[int] = 0
     tuned_for: ClassVar[str | None] = None
     single_label: ClassVar[bool] = True
     multi_label: ClassVar[bool] = True
@@ -47,12 +49,9 @@ class Recipe:
     loss_spans_ranks: ClassVar[bool] = False
     needs_finetuning: ClassVar[bool] = False
     pooled: ClassVar[bool] = False
-    builds_standard_model: ClassVar[bool] = False
 
-    @property
-    def name(self) -> str:
-        """The name on the command line, which is that of the recipe's module."""
-        return type(self).__module__.rpartition(".")[2].replace("_", "-")
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__)
 
     def head(self, in_features: int, task: Task) -> nn.Module:
         """Return a new head from features with `in_features` channels to logits `[B, N]`."""
@@ -70,6 +69,10 @@ class Recipe:
         """Copy the `state_dict` of a module from `head` into a module from `model`."""
         self.head_of(model).load_state_dict(state_dict)
 
+    def fit_head(self, head: nn.Module, examples: Dataset[Any], settings: Any) -> None:
+        """Train `head` in place on (features, target) pairs, if `lr` is None. All ranks call it."""
+        raise NotImplementedError
+
     def param_groups(self, head: nn.Module, lr: float) -> ParamGroups:
         """Return the optimizer's parameter groups for `head` at the learning rate `lr`."""
         return [{"params": list(head.parameters()), "lr": lr}]
@@ -81,7 +84,8 @@ class Recipe:
     def loss(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
         """Return the batch's loss: the head's own, or else the standard one for `targets`.
 
-        That is cross-entropy for class indices `[B]`, and the asymmetric loss for `[B, N]`.
+        That is cross-entropy for class indices `[B]`, and the asymmetric loss for `[B, N]`,
+        in which -1 is an unknown label.
         """
         if self.loss_spans_ranks:  # Cancel the weight that `fit` gives this rank's shard.
             sample_count = torch.full((), float(len(targets)), device=targets.device)
@@ -90,7 +94,8 @@ class Recipe:
         if self.own_loss:
             return cast(Tensor, model(inputs, labels=targets).loss)
         if targets.ndim == 2:
-            return cast(Tensor, AsymmetricLoss(gamma_pos=0)(model(inputs), targets))
+            criterion = AsymmetricLoss(gamma_pos=0, ignore_index=UNKNOWN)
+            return cast(Tensor, criterion(model(inputs), targets))
         return F.cross_entropy(model(inputs), targets)
 
     def metrics(self, logits: Tensor, targets: Tensor, task: Task) -> dict[str, float]:
