@@ -1,14 +1,13 @@
 """Options and fixtures of `pytest benchmarks/`, and the report at its end."""
 
 import shlex
-import time
 from pathlib import Path
 
 import pytest
 import torch
 
+from benchmarks.harness.recording import create_timer
 from benchmarks.harness.results import Results
-from benchmarks.harness.timing import Timer
 
 RESULTS = pytest.StashKey[Results]()
 
@@ -21,7 +20,6 @@ def pytest_addoption(parser):
     add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--report-dir", type=Path, default="reports", help="receives the HTML, Markdown and JSON")
     add("--append", action="store_true", help="update the report there instead of replacing it")
-    add("--cpu-time", action="store_true", help="one thread and process time, for a busy machine")
 
 
 def pytest_terminal_summary(terminalreporter, config):
@@ -34,22 +32,22 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(f"{format_summary(results)}\n\nThe report is {path}")
 
 
-@pytest.fixture(scope="session")
-def timer(pytestconfig):
-    device = pytestconfig.getoption("--device")
-    if pytestconfig.getoption("--smoke"):
-        return Timer(device, slow_call_seconds=0)
-    if pytestconfig.getoption("--cpu-time"):
-        torch.set_num_threads(1)
-        return Timer(device, time.process_time, min_run_seconds=0.25)
-    return Timer(device, min_run_seconds=0.25)
+@pytest.fixture
+def timer(benchmark, pytestconfig):
+    """A `Timer` with the options of pytest-benchmark."""
+    options = {"slow_call_seconds": 0} if pytestconfig.getoption("--smoke") else {}
+    return create_timer(benchmark, pytestconfig.getoption("--device"), **options)
 
 
-@pytest.fixture(scope="session")
-def results(pytestconfig, timer):
-    """The session's results, which are also saved after each test."""
-    command = shlex.join(["pytest", *map(str, pytestconfig.invocation_params.args)])
+@pytest.fixture
+def results(pytestconfig):
+    """The session's results, which are saved after each test."""
     path = pytestconfig.getoption("--report-dir") / "report.json"
-    append_to = path if pytestconfig.getoption("--append") else None
-    pytestconfig.stash[RESULTS] = Results.start(timer.device, command, append_to)
-    return pytestconfig.stash[RESULTS]
+    if RESULTS not in pytestconfig.stash:
+        command = shlex.join(["pytest", *map(str, pytestconfig.invocation_params.args)])
+        append_to = path if pytestconfig.getoption("--append") else None
+        pytestconfig.stash[RESULTS] = Results.start(
+            pytestconfig.getoption("--device"), command, append_to
+        )
+    yield pytestconfig.stash[RESULTS]
+    pytestconfig.stash[RESULTS].save(path)

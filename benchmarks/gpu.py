@@ -23,10 +23,10 @@ from benchmarks.costs import count_costs
 from benchmarks.harness.case import MLKERNELS, Setup
 from benchmarks.harness.results import CaseResult, Measurement, Results
 from benchmarks.harness.runner import format_error
-from benchmarks.harness.timing import Timer
 from benchmarks.harness.workers import Task, TaskServer, Worker, WorkerError
 from benchmarks.report.write import format_summary
 from mlkernels.backends.device import is_out_of_memory
+from mlkernels.utils.timing import Timer
 
 _GRACE_SECONDS = 10  # After the compile deadline, a worker that has not replied is stopped.
 _REQUEST_TIMEOUT_SECONDS = 60

@@ -1,11 +1,11 @@
 """Runs each benchmark case in turn. A case fails if a provider raises or its output differs."""
 
-import pytest
 import torch
 
 from benchmarks.cases import get_cases
 from benchmarks.costs import count_costs
 from benchmarks.harness.case import Setup, is_compiled
+from benchmarks.harness.recording import record_samples
 from benchmarks.harness.runner import BenchmarkRunner
 
 
@@ -18,13 +18,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("case", cases, ids=lambda case: case.name)
 
 
-@pytest.fixture(autouse=True)
-def save_results(results, pytestconfig):
-    yield
-    results.save(pytestconfig.getoption("--report-dir") / "report.json")
-
-
-def test_case(case, results, timer, pytestconfig):
+def test_case(case, results, benchmark, timer, pytestconfig):
     def is_selected(provider):
         is_default = timer.device.type == "cuda" and provider in case.slow_providers
         return is_default or pytestconfig.getoption("--compiled") or not is_compiled(provider)
@@ -34,9 +28,13 @@ def test_case(case, results, timer, pytestconfig):
     setup = Setup.for_device(timer.device, is_selected=is_selected, compile_backend=compile_backend)
     runner = BenchmarkRunner(case, setup)
     runner.prepare()
-    result = runner.measure(timer)
-    results.add(result)
-    errors = [f"{name}: {m.error}" for name, m in result.measurements.items() if m.error]
+    if benchmark.enabled:  # With --benchmark-disable, the outputs are only compared.
+        results.add(runner.measure(timer))
+    for name, samples in runner.samples.items():
+        if not (measurement := runner.measurements[name]).error:
+            extra_info = {"speedup": measurement.speedup, "peak_bytes": measurement.peak_bytes}
+            record_samples(benchmark, case.name, name, samples, extra_info)
+    errors = [f"{name}: {m.error}" for name, m in runner.measurements.items() if m.error]
     assert not errors, "\n".join(errors)
 
 

@@ -4,11 +4,11 @@ import traceback
 from contextlib import contextmanager, nullcontext, suppress
 
 import torch
+from torch.profiler import ProfilerActivity, profile
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.harness.case import MLKERNELS, is_compiled
 from benchmarks.harness.results import CaseResult, Measurement
-from benchmarks.harness.timing import profile_kernels
 from devtools.memory import ResourceLimitExceeded, ResourceLimitMode, measure_peak_bytes
 from mlkernels.backends.cuda_graph import capture_graph, synchronizes
 from mlkernels.backends.device import is_out_of_memory
@@ -27,6 +27,7 @@ class BenchmarkRunner:
             n: call for n, call in self.benchmark.providers.items() if setup.is_selected(n)
         }
         self.measurements = {name: Measurement() for name in self.calls}
+        self.samples = {}  # Of the eager calls, by provider.
 
     def prepare(self):
         """Compile the providers by calling them, and compare their outputs."""
@@ -55,7 +56,8 @@ class BenchmarkRunner:
                     peak_bytes = measure_peak_bytes(call, self.setup.device)
                     peak_bytes = max(0, peak_bytes - self.benchmark.gradient_bytes)
                     self.measurements[name].peak_bytes = peak_bytes
-            self._store_times(timer.measure_interleaved(self.calls), "seconds", "speedup")
+            self.samples = timer.measure_interleaved(self.calls)
+            self._store_times(self.samples, "seconds", "speedup")
             if self.setup.device.type == "cuda":
                 self._measure_graphs(timer)
         return CaseResult(self.case.work, self.case.label, self.measurements, self.case.sweep)
@@ -93,7 +95,8 @@ class BenchmarkRunner:
         if replays.keys() - {MLKERNELS}:
             time_replays()
 
-    def _store_times(self, times, seconds_attribute, speedup_attribute):
+    def _store_times(self, samples, seconds_attribute, speedup_attribute):
+        times = {name: provider_samples.median for name, provider_samples in samples.items()}
         for name, seconds in times.items():
             setattr(self.measurements[name], seconds_attribute, seconds)
             if name != MLKERNELS and MLKERNELS in times:
@@ -131,6 +134,15 @@ def describe_mismatch(actual, expected, dtype):
         if not error <= tolerance * norm:
             return f"output differs from that of {MLKERNELS} by {error:.3g} in a norm of {norm:.3g}"
     return None
+
+
+def profile_kernels(call):
+    """Return the name, launch count and microseconds of each kernel in `call()`, slowest first."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        call()
+        torch.cuda.synchronize()
+    rows = [(e.key[:80], e.count, round(e.device_time_total, 1)) for e in profiler.key_averages()]
+    return sorted((row for row in rows if row[2]), key=lambda row: -row[2])
 
 
 def format_error():

@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from benchmarks.harness.case import MLKERNELS, Case, is_compiled
-from benchmarks.harness.runner import BenchmarkRunner, format_error
-from benchmarks.harness.timing import profile_kernels
+from benchmarks.harness.runner import BenchmarkRunner, format_error, profile_kernels
 from mlkernels.backends.device import is_out_of_memory
 
 

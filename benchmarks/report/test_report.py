@@ -7,9 +7,9 @@ from benchmarks.cases import get_cases, ml_decoder
 from benchmarks.harness.case import Benchmark, Case, Setup
 from benchmarks.harness.results import CaseResult, Cost, Measurement, Results
 from benchmarks.harness.runner import BenchmarkRunner
-from benchmarks.harness.timing import Timer
 from benchmarks.report import speed_page, tables, write
 from benchmarks.targets import TARGETS
+from mlkernels.utils.timing import Timer
 
 CPU = torch.device("cpu")
 
@@ -110,7 +110,8 @@ def test_timer_interleaves_and_takes_medians():
 
     calls = {"a": make_call("a", [0.9, 0.1, 0.2]), "b": make_call("b", [0.4] * 3)}
     calls["slow"] = make_call("slow", [5.0])
-    times = Timer(CPU, lambda: now[0]).measure_interleaved(calls)
+    samples = Timer(CPU, lambda: now[0]).measure_interleaved(calls)
+    times = {name: value.median for name, value in samples.items()}
     assert times == pytest.approx({"a": 0.2, "b": 0.4, "slow": 5.0})
     assert order == ["a", "b", "slow", "a", "b", "a", "b"]
 

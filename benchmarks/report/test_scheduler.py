@@ -14,8 +14,8 @@ from benchmarks import gpu
 from benchmarks.harness import runner
 from benchmarks.harness.case import Benchmark, Case, Setup
 from benchmarks.harness.results import Results
-from benchmarks.harness.timing import Timer
 from benchmarks.harness.workers import Task, TaskServer, WorkerError
+from mlkernels.utils.timing import Timer
 
 CPU = torch.device("cpu")
 
