@@ -1,6 +1,36 @@
-"""Classification metrics, and decision thresholds for multi-label models."""
+"""Metrics, calibration and decision thresholds, computed in blocks of classes.
 
-from mlkernels.recipes.evaluation.metrics import class_scores, compute_micro_f1, score
-from mlkernels.recipes.evaluation.thresholds import fit_thresholds
+The modules behind the commands `evaluate` and `audit` build on training and inference, which import
+this package, so they are not imported here.
+"""
 
-__all__ = ["class_scores", "compute_micro_f1", "fit_thresholds", "score"]
+from mlkernels.recipes.evaluation.calibration import Calibration, fit_calibration
+from mlkernels.recipes.evaluation.logit_file import LogitFile
+from mlkernels.recipes.evaluation.metrics import (
+    BALANCED_ACCURACY,
+    ClassMetrics,
+    class_scores,
+    compute_calibration_error,
+    compute_class_metrics,
+    score,
+)
+from mlkernels.recipes.evaluation.thresholds import (
+    PrecisionThresholds,
+    fit_precision_thresholds,
+    fit_thresholds,
+)
+
+__all__ = [
+    "BALANCED_ACCURACY",
+    "Calibration",
+    "ClassMetrics",
+    "LogitFile",
+    "PrecisionThresholds",
+    "class_scores",
+    "compute_calibration_error",
+    "compute_class_metrics",
+    "fit_calibration",
+    "fit_precision_thresholds",
+    "fit_thresholds",
+    "score",
+]

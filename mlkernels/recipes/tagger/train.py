@@ -15,7 +15,7 @@ from mlkernels.recipes.backbone import Backbone
 from mlkernels.recipes.data import Data, LabelledImages, check_images
 from mlkernels.recipes.data.sparse_labels import Labels
 from mlkernels.recipes.errors import InputError
-from mlkernels.recipes.evaluation import compute_micro_f1, fit_thresholds, score
+from mlkernels.recipes.evaluation import fit_thresholds, score
 from mlkernels.recipes.evaluation.metrics import BALANCED_ACCURACY
 from mlkernels.recipes.heads import get_recipe
 from mlkernels.recipes.heads.recipe import Recipe
@@ -142,7 +142,7 @@ def compute_metrics(logits: Tensor, targets: Labels, thresholds: Tensor | None) 
     """Return `score(logits, targets)` and, with `thresholds` `[N]`, micro-F1."""
     metrics = score(logits, targets)
     if thresholds is not None:
-        metrics["micro-F1"] = compute_micro_f1(logits, targets, thresholds)
+        metrics["micro-F1"] = score(logits, targets, thresholds)["micro-F1"]
     return metrics
 
 
