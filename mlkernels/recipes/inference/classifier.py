@@ -29,6 +29,7 @@ from mlkernels.recipes.data import Task
 from mlkernels.recipes.errors import InputError, format_list
 from mlkernels.recipes.images import Preprocessing, convert_to_rgb, read_image
 from mlkernels.recipes.inference.directories import ONNX_FILE_NAME, validate_model_directory
+from mlkernels.recipes.inference.model_card import write_model_card
 from mlkernels.recipes.training import Settings
 from mlkernels.recipes.training.loop import get_device
 from mlkernels.recipes.training.settings import get_default_worker_count
@@ -182,6 +183,8 @@ class Classifier:
     def save(self, folder: Path | str, *, overwrite: bool = False) -> None:
         """Write a directory that `load_classifier` and `mlkernels.from_pretrained` read.
 
+        It gets a model card too, unless its README.md has been edited.
+
         Args:
             folder: The directory to create.
             overwrite: Replace a model that is saved there. Otherwise that is an error.
@@ -199,6 +202,7 @@ class Classifier:
             metadata={**self.metadata, "task": asdict(self.task)},
             overwrite=overwrite,
         )
+        write_model_card(directory)
 
     def _preprocess(self, image: ImageLike) -> Tensor:
         rgb = convert_to_rgb(image) if isinstance(image, Image.Image) else read_image(image)
