@@ -39,8 +39,11 @@ lint: .venv/installed
 hooks: .venv/installed
 	$(BIN)/pre-commit install
 
+# Zensical's strict mode ignores griffe's warnings about docstrings, hence the grep.
 docs: .venv/installed
-	$(BIN)/mkdocs build
+	rm -rf build/docs && mkdir -p build/docs && cp -r docs examples *.md LICENSE build/docs
+	$(BIN)/zensical build --clean > build/docs.log 2>&1 || { cat build/docs.log; exit 1; }
+	! grep griffe: build/docs.log
 
 docs-check: .venv/installed
 	$(BIN)/python -m devtools.docs_check $(PAGES)

@@ -1,52 +1,52 @@
+# Zensical's configuration.
 site_name: mlkernels
 site_description: Drop-in PyTorch vision heads and losses on fused kernels
 use_directory_urls: false # So that site/index.html works without a server.
 strict: true
 
+# `make docs` copies the pages there in the repository's layout, so links work in both.
+docs_dir: build/docs
+
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections]
 
 nav:
   - Overview: README.md
-  - Install: install.md
+  - Install: docs/install.md
   - Guides:
-      - replace-head.md
-      - data.md
-      - train.md
-      - save-and-share.md
-      - serve.md
-      - compatibility.md
-      - tune.md
-      - troubleshoot.md
+      - docs/replace-head.md
+      - docs/data.md
+      - docs/train.md
+      - docs/save-and-share.md
+      - docs/serve.md
+      - docs/compatibility.md
+      - docs/tune.md
+      - docs/troubleshoot.md
   - Heads and losses:
-      - ml-decoder.md
-      - zero-shot.md
-      - ctran.md
-      - ace.md
-      - transfg.md
-      - yolos.md
-      - detection-loss.md
+      - docs/ml-decoder.md
+      - docs/zero-shot.md
+      - docs/ctran.md
+      - docs/ace.md
+      - docs/transfg.md
+      - docs/yolos.md
+      - docs/detection-loss.md
   - Measurements:
-      - speed.md
-      - accuracy.md
+      - docs/speed.md
+      - docs/accuracy.md
   - Reference:
-      - api.md
-      - reference/mlkernels.md
-      - reference/ops.md
-      - reference/recipes.md
-      - reference/viz.md
+      - docs/api.md
+      - docs/reference/mlkernels.md
+      - docs/reference/ops.md
+      - docs/reference/recipes.md
+      - docs/reference/viz.md
   - Development:
-      - architecture.md
+      - docs/architecture.md
       - CONTRIBUTING.md
       - CHANGELOG.md
 
 validation:
-  omitted_files: warn
   anchors: warn
-
-hooks: [devtools/mkdocs_hooks.py]
 
 markdown_extensions:
   - pymdownx.highlight
