@@ -14,6 +14,7 @@ class Command(NamedTuple):
 COMMANDS = {
     "check": Command("show each op's backend, and check the kernels on this device"),
     "tune": Command("measure which backend and tile sizes are fastest on this GPU"),
+    "create": Command("create a classifier or tagger from class names alone", "recipes"),
     "train": Command("train a classifier or tagger on your images", "recipes"),
     "predict": Command("label images with a trained model", "recipes"),
     "export": Command("write a trained model as ONNX", "recipes,onnx"),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mlkernels.heads.base import Head
+from mlkernels.heads.open_vocabulary.head import OpenVocabularyHead, normalize_text_vectors
 from mlkernels.interop.adapter import HeadAdapterMixin
 from mlkernels.interop.model_config import (
     DEFAULT_THRESHOLD,
@@ -15,6 +16,7 @@ from mlkernels.interop.model_config import (
     get_default_class_names,
 )
 from mlkernels.interop.pretrained import check_class_names
+from mlkernels.interop.text_encoder import TextEncoder
 from mlkernels.losses.asymmetric import AsymmetricLoss
 from mlkernels.utils.validation import check_size
 
@@ -22,20 +24,25 @@ _LOSS_TYPES = (AsymmetricLoss, nn.BCEWithLogitsLoss, nn.CrossEntropyLoss)
 
 
 def add_classes[Model: nn.Module](
-    model_or_head: Model, count: int, *, class_names: Sequence[str] | None = None
+    model_or_head: Model,
+    count: int,
+    *,
+    class_names: Sequence[str] | None = None,
+    text_vectors: Tensor | None = None,
 ) -> Model:
     """Append `count` newly initialized classes, and keep the weights of the existing ones.
 
-    The existing logits of ML-Decoder and linear heads are unchanged. Those of C-Tran can change,
-    since its labels attend to each other. The class count, class names and thresholds of a model
-    are extended, and so are the per-class weights of its criterion. Parameters are replaced, so
-    create the optimizer afterwards.
+    The existing logits are unchanged, except those of C-Tran, whose labels attend to each other.
+    The class count, class names and thresholds of a model are extended, and so are the per-class
+    weights of its criterion. Parameters are replaced, so create the optimizer afterwards.
 
     Args:
         model_or_head: A head with an `add_classes` method, or any module that contains one.
         count: The number of classes to add.
         class_names: The names of the added classes, for a model that has class names. The default
             is `LABEL_<index>`.
+        text_vectors: `[count, C]`, for an `OpenVocabularyHead`. By default its `text_model` is
+            loaded to embed `class_names`.
 
     Returns:
         `model_or_head`, modified in place.
@@ -49,8 +56,11 @@ def add_classes[Model: nn.Module](
         module: _extend_class_names(get_class_names(module), class_names, old_count, count)
         for module in named or adapters[:1] or modules[:1]
     }
+    vectors_by_head = _get_text_vectors(head, count, class_names, text_vectors)
 
     head.add_classes(count)
+    for member, vectors in vectors_by_head.items():
+        member.text_vectors.data[old_count:] = vectors
     for adapter in adapters:
         adapter._update_class_count()
     for module, names in all_names.items():
@@ -69,6 +79,24 @@ def add_classes[Model: nn.Module](
     return model_or_head
 
 
+def _get_text_vectors(
+    head: nn.Module, count: int, names: Sequence[str] | None, text_vectors: Tensor | None
+) -> dict[OpenVocabularyHead, Tensor]:
+    """Return the new unit vectors of each open-vocabulary head in `head`, which may be a blend."""
+    members = [module for module in head.modules() if isinstance(module, OpenVocabularyHead)]
+    if text_vectors is not None:
+        if not members:
+            raise TypeError(
+                f"text_vectors requires an OpenVocabularyHead, got {type(head).__name__}"
+            )
+        return {m: normalize_text_vectors(text_vectors, count, m.in_features) for m in members}
+    return {
+        member: TextEncoder(member.text_model, member.bias.device).embed_names(names)
+        for member in members
+        if member.text_model and names
+    }
+
+
 def _get_modules_to_head(model: nn.Module) -> list[Any]:
     """Return `model`, its one resizable head last, and the modules between them."""
     if not isinstance(model, nn.Module):
@@ -81,8 +109,8 @@ def _get_modules_to_head(model: nn.Module) -> list[Any]:
     modules = [model.get_submodule(".".join(names[:depth])) for depth in range(len(names) + 1)]
     if not _is_resizable(modules[-1]):
         raise TypeError(
-            "add_classes requires a FusedMLDecoder, CTranHead, LinearHead or BlendedHead, or a "
-            f"model with one as its head; got {type(modules[-1]).__name__}"
+            "add_classes requires a FusedMLDecoder, CTranHead, LinearHead, OpenVocabularyHead or "
+            f"BlendedHead, or a model with one as its head; got {type(modules[-1]).__name__}"
         )
     if any(isinstance(module, nn.parallel.DistributedDataParallel) for module in modules):
         raise TypeError("DDP would not average the new parameters; call add_classes before it")

@@ -1,0 +1,1 @@
+"""Classes as text vectors, on the image-text alignment of SigLIP."""
