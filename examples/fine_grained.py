@@ -35,7 +35,7 @@ def main(argv=None):
 
     fit(
         model,
-        data.train.dataset(preprocess.augmented()),
+        data.train.dataset(preprocess.augmented(mirror=True)),
         lambda model, images, labels: model(images, labels=labels).loss,
         torch.optim.AdamW(model.parameters(), args.lr),
         epochs=args.epochs,

@@ -35,7 +35,7 @@ def main(argv=None):
     model = mlkernels.add_experts(model, counts, num_experts=3).to(device)
 
     preprocessing, mixup = preprocessing_for(model), MixUp(alpha=0.2, num_classes=len(counts))
-    loader = DataLoader(data.train.dataset(preprocessing.augmented()), 128, shuffle=True)
+    loader = DataLoader(data.train.dataset(preprocessing.augmented(mirror=True)), 128, shuffle=True)
     optimizer = torch.optim.SGD(model.param_groups(arguments.lr), momentum=0.9, weight_decay=5e-4)
     rates = [group["lr"] for group in optimizer.param_groups]  # One rate would override them all.
     steps = arguments.epochs * len(loader)

@@ -39,7 +39,10 @@ def train_model(data, has_experts):
             return model(images, labels=targets).loss
         return F.cross_entropy(model(images), targets)
 
-    dataset, optimizer = data.train.dataset(preprocessing.augmented()), recipe.optimizer(groups)
+    dataset, optimizer = (
+        data.train.dataset(preprocessing.augmented(mirror=True)),
+        recipe.optimizer(groups),
+    )
     fit(model, dataset, compute_loss, optimizer, epochs=EPOCHS, batch_size=BATCH_SIZE)
     return predict(model, data.val.dataset(preprocessing), batch_size=BATCH_SIZE)
 

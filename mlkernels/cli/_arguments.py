@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 
-import torch
-
+from mlkernels.cli._options import add_device_argument, parse_float, parse_positive_int
 from mlkernels.recipes import demo, distributed
 from mlkernels.recipes.backbone import Backbone
 from mlkernels.recipes.data import Data, open_data
@@ -86,11 +85,6 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
 
 
-def add_device_argument(parser: argparse.ArgumentParser) -> None:
-    """Add `--device`, which `parse_device` converts, to `parser`."""
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
-
-
 def build_settings(arguments: argparse.Namespace) -> Settings:
     """Return the training budget, and reject options that would have no effect."""
     if not arguments.data and (options := get_given_data_options(arguments)):
@@ -103,7 +97,7 @@ def build_settings(arguments: argparse.Namespace) -> Settings:
         if value and not prerequisite:
             raise InputError(message)
     values = {field.name: getattr(arguments, field.name) for field in fields(Settings)}
-    values["device"] = device = parse_device(arguments.device)
+    values["device"] = device = distributed.parse_device(arguments.device)
     if values["workers"] is None and device.type != "cpu":
         values["workers"] = get_default_worker_count()
     return Settings(**{name: value for name, value in values.items() if value is not None})
@@ -141,38 +135,6 @@ def open_inputs(
                 yield data, Backbone(name, arguments.image_size, weights=arguments.weights)
             else:
                 yield data, demo.pretrain_backbone(temp_directory)
-
-
-def parse_device(name: str | None) -> torch.device:
-    """Return the available device called `name`, or the default one for None."""
-    default_device = distributed.get_default_device()
-    if name is None:
-        return default_device
-    try:
-        device = torch.device(name)
-    except RuntimeError as error:
-        raise InputError(f"--device must be cpu, cuda, cuda:N or mps, got {name}") from error
-    if device.type != "cpu" and (
-        device.type != default_device.type
-        or (device.index or 0) >= torch.accelerator.device_count()
-    ):
-        raise InputError(f"--device {name} is not available on this machine")
-    return device
-
-
-def parse_positive_int(text: str) -> int:
-    """The argparse `type` of an integer from 1."""
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text}")
-    return int(text)
-
-
-def parse_float(text: str) -> float:
-    """Convert `text`, with NaN for text that is no number, so that a range check rejects it."""
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
 
 
 def _parse_non_negative_int(text: str) -> int:

@@ -1,45 +1,53 @@
-"""`mlkernels predict`: label image files with a saved classifier."""
+"""`mlkernels predict`: label image files with a saved or exported classifier."""
 
 import argparse
-import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
 
-from mlkernels import viz
 from mlkernels.cli import print_error
-from mlkernels.cli._arguments import (
+from mlkernels.cli._options import (
+    add_bit_depth_argument,
     add_device_argument,
-    parse_device,
+    add_model_argument,
     parse_float,
     parse_positive_int,
 )
-from mlkernels.recipes.data import iter_image_files, mark_output_directory
+from mlkernels.recipes.data.files import iter_files
+from mlkernels.recipes.data.image_suffixes import IMAGE_SUFFIXES, UNSUPPORTED_IMAGE_SUFFIXES
 from mlkernels.recipes.errors import InputError
-from mlkernels.recipes.images import read_image
-from mlkernels.recipes.inference.classifier import Classifier, Prediction, load_classifier
-from mlkernels.recipes.inference.writers import WRITERS, escape_unprintable
+from mlkernels.recipes.inference.loader import is_onnx_file, load_predictor
+from mlkernels.recipes.inference.predictor import DEFAULT_BATCH_SIZE, ErrorHandler
+from mlkernels.recipes.inference.writers import (
+    STREAM_WRITERS,
+    SidecarWriter,
+    Writer,
+    escape_unprintable,
+)
 from mlkernels.recipes.progress import track_progress
-from mlkernels.recipes.training import Settings
 
-_MAX_ATTENTION_MAPS = 8
+_SEARCHED_SUFFIXES = IMAGE_SUFFIXES | UNSUPPORTED_IMAGE_SUFFIXES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the command's arguments to `parser`."""
     add = parser.add_argument
-    add("model", type=Path, metavar="MODEL", help="a directory from `train` or `compare`")
+    add_model_argument(parser)
     add("paths", type=Path, nargs="+", metavar="PATH", help="images, or directories to search")
     add(
         "--format",
-        choices=WRITERS,
+        choices=[*STREAM_WRITERS, "txt"],
         default="table",
         help="txt writes a sidecar file beside each image; the others print (default: %(default)s)",
     )
-    add("--overwrite", action="store_true", help="with --format txt, replace existing sidecars")
+    add_exclusive = parser.add_mutually_exclusive_group().add_argument
+    add_exclusive("--overwrite", action="store_true", help="with txt, replace existing sidecars")
+    add_exclusive(
+        "--skip-existing", action="store_true", help="with txt, skip images that have a sidecar"
+    )
     add(
         "--threshold",
         type=_parse_probability,
@@ -47,27 +55,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one probability for all classes (default: the model's fitted thresholds)",
     )
     add("--attention", type=Path, metavar="DIRECTORY", help="plot each label's attention map here")
+    add_bit_depth_argument(parser, "the model's")
     add(
         "--batch-size",
         type=parse_positive_int,
-        default=Settings.batch_size,
+        default=DEFAULT_BATCH_SIZE,
         metavar="N",
-        help="(default: %(default)s)",
+        help="the most images in a forward pass (default: %(default)s)",
     )
     add(
         "--workers",
         type=parse_positive_int,
         metavar="N",
-        help="threads that decode images (default: by the number of CPUs)",
+        help="threads that decode images, and on the CPU run the model (default: one for each CPU)",
     )
     add_device_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Label the images that `arguments` name. Return 1 if any failed, and otherwise 0."""
-    if arguments.overwrite and arguments.format != "txt":
-        raise InputError("--overwrite needs --format txt")
-    classifier = load_classifier(arguments.model, parse_device(arguments.device))
+    if arguments.format != "txt" and (arguments.overwrite or arguments.skip_existing):
+        option = "--overwrite" if arguments.overwrite else "--skip-existing"
+        raise InputError(f"{option} needs --format txt")
+    if arguments.attention and is_onnx_file(arguments.model):
+        raise InputError("--attention needs the model's directory, not an ONNX file")
+    predictor = load_predictor(arguments.model, arguments.device)
+    if arguments.bit_depth:
+        predictor.preprocessing = replace(predictor.preprocessing, bit_depth=arguments.bit_depth)
     error_count = 0
 
     def report_error(path: Path, error: Exception) -> None:
@@ -77,16 +91,28 @@ def run(arguments: argparse.Namespace) -> int:
         with tqdm.external_write_mode(sys.stderr):
             print_error(escape_unprintable(message))
 
-    predictions = classifier.tag(
-        _iter_files(arguments.paths, arguments.attention, report_error),
+    def iter_pending_files() -> Iterator[Path]:
+        for file in _iter_files(arguments, report_error):
+            try:
+                # A file that cannot be decoded must not take the sidecar of its JPEG twin.
+                if file.suffix.lower() in UNSUPPORTED_IMAGE_SUFFIXES or writer.reserve(file):
+                    yield file
+            except OSError as error:
+                report_error(file, error)
+
+    predictions = predictor.tag(
+        iter_pending_files(),
         threshold=arguments.threshold,
         batch_size=arguments.batch_size,
         workers=arguments.workers,
         on_error=report_error,
     )
+    plotter = None
     if arguments.attention:
-        _prepare_attention(classifier, arguments.attention)
-    writer = WRITERS[arguments.format](sys.stdout, classifier.class_names, arguments.overwrite)
+        from mlkernels.recipes.inference.attention_plots import AttentionPlotter
+
+        plotter = AttentionPlotter(arguments.model, arguments.device, arguments.attention)
+    writer = _create_writer(arguments, predictor.class_names)
     # On a terminal the printed lines show the progress, and a bar would garble them.
     has_bar = arguments.format == "txt" or not sys.stdout.isatty()
     for prediction in track_progress(predictions, "Predicting" if has_bar else None):
@@ -97,53 +123,38 @@ def run(arguments: argparse.Namespace) -> int:
                 raise
             report_error(prediction.path, error)
         sys.stdout.flush()
-        if arguments.attention and prediction.labels:
-            _plot_attention(classifier, prediction, arguments.attention)
+        if plotter and prediction.label_indices:
+            plotter.write(prediction, predictor.preprocessing)
+    if isinstance(writer, SidecarWriter) and writer.skipped_count:
+        print(f"Images skipped for their sidecar: {writer.skipped_count:,}", file=sys.stderr)
     if error_count:
         print_error(f"{error_count:,} path{'s' * (error_count > 1)} failed")
     return int(error_count > 0)
 
 
-def _iter_files(
-    paths: Sequence[Path],
-    attention_directory: Path | None,
-    on_error: Callable[[Path, Exception], None],
-) -> Iterator[Path]:
-    for path in paths:
+def _create_writer(arguments: argparse.Namespace, class_names: Sequence[str]) -> Writer:
+    if arguments.format in STREAM_WRITERS:
+        return STREAM_WRITERS[arguments.format](sys.stdout, class_names)
+    return SidecarWriter(
+        class_names, overwrite=arguments.overwrite, skip_existing=arguments.skip_existing
+    )
+
+
+def _iter_files(arguments: argparse.Namespace, on_error: ErrorHandler) -> Iterator[Path]:
+    """Yield the files among `arguments.paths`, and every image-like file in its directories."""
+    plot_directory = arguments.attention and arguments.attention.resolve()
+    for path in arguments.paths:
         if not path.is_dir():
             yield path
             continue
-        file = None
-        for file in iter_image_files(path):
-            if not attention_directory or file.parent.resolve() != attention_directory.resolve():
-                yield file
-        if file is None:
+        is_empty = True
+        for file in map(Path, iter_files(path)):
+            if file.suffix.lower() in _SEARCHED_SUFFIXES:
+                is_empty = False
+                if not plot_directory or file.parent.resolve() != plot_directory:
+                    yield file
+        if is_empty:
             on_error(path, InputError("the directory contains no image"))
-
-
-def _prepare_attention(classifier: Classifier, directory: Path) -> None:
-    if not hasattr(classifier.model.get_classifier(), "class_attention"):
-        raise InputError("--attention needs a model with a linear, ml-decoder or ctran head")
-    with suppress(FileExistsError):  # An existing directory may hold the user's own images.
-        directory.mkdir(parents=True)
-        mark_output_directory(directory)
-
-
-def _plot_attention(classifier: Classifier, prediction: Prediction, directory: Path) -> None:
-    """Write `<stem>.attention.png`, numbered if it exists, so that no file is replaced."""
-    image = read_image(prediction.path)
-    figure = viz.class_attention(
-        classifier.model,
-        classifier.pixels(image),
-        prediction.labels[:_MAX_ATTENTION_MAPS],
-        class_names=classifier.class_names,
-        image=image,
-    )
-    for suffix in itertools.chain([""], (f"-{number}" for number in itertools.count(2))):
-        path = directory / f"{prediction.path.stem}{suffix}.attention.png"
-        with suppress(FileExistsError), path.open("xb") as file:
-            figure.savefig(file, format="png")
-            return
 
 
 def _parse_probability(text: str) -> float:

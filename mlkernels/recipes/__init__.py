@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from mlkernels.recipes.evaluation import class_scores, fit_thresholds, score
     from mlkernels.recipes.heads import Recipe, get_head_names, get_recipe, register_recipe
     from mlkernels.recipes.images import Preprocessing, read_image
-    from mlkernels.recipes.inference.classifier import Classifier, Prediction, load_classifier
+    from mlkernels.recipes.inference.classifier import Classifier, load_classifier
+    from mlkernels.recipes.inference.loader import load_predictor
+    from mlkernels.recipes.inference.predictor import Prediction
     from mlkernels.recipes.tagger import TrainingResult, extend_classifier, train_classifier
     from mlkernels.recipes.training import Settings, fit, predict
 
@@ -60,6 +62,7 @@ __all__ = [
     "get_recipe",
     "load_classifier",
     "load_data",
+    "load_predictor",
     "predict",
     "preprocessing_for",
     "read_image",

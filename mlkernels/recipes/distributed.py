@@ -8,6 +8,8 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
+from mlkernels.recipes.errors import InputError
+
 
 def is_distributed() -> bool:
     """Return whether a default process group exists."""
@@ -48,6 +50,29 @@ def get_default_device() -> torch.device:
     """Return this process's accelerator if there is one, and otherwise the CPU."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     return accelerator or torch.device("cpu")
+
+
+def parse_device(name: str | None) -> torch.device:
+    """Return the available device called `name`, or the default one for None."""
+    default_device = get_default_device()
+    if name is None:
+        return default_device
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise InputError(f"--device must be cpu, cuda, cuda:N or mps, got {name}") from error
+    if device.type != "cpu" and (
+        device.type != default_device.type
+        or (device.index or 0) >= torch.accelerator.device_count()
+    ):
+        raise InputError(f"--device {name} is not available on this machine")
+    return device
+
+
+def create_autocast(device: torch.device) -> torch.autocast:
+    """Return the autocast of training and prediction: bfloat16 on a GPU that supports it."""
+    use_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=use_bf16)
 
 
 @contextmanager

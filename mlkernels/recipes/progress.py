@@ -1,10 +1,9 @@
 """Progress bars, drawn by rank 0 only."""
 
+import os
 from collections.abc import Iterable
 
 from tqdm.auto import tqdm
-
-from mlkernels.recipes import distributed
 
 
 def track_progress[T](
@@ -20,5 +19,5 @@ def track_progress[T](
     Returns:
         A `tqdm` that yields the items of `iterable`.
     """
-    disable = description is None or distributed.get_rank() > 0
+    disable = description is None or os.environ.get("RANK", "0") != "0"
     return tqdm(iterable, description, total, leave=False, mininterval=0.5, disable=disable)

@@ -3,6 +3,7 @@ import io
 import json
 import os
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -72,7 +73,7 @@ def test_sidecar_with_the_image_suffix_is_not_shadowed(run_predict, tmp_path):
 
 def test_csv_labels_that_contain_commas_are_quoted():
     stream, names = io.StringIO(), ["tench, Tinca tinca", "cat"]
-    CsvWriter(stream, names, False).write(Prediction("a.png", names, dict.fromkeys(names, 1.0)))
+    CsvWriter(stream, names).write(Prediction("a.png", names, np.ones(2), [0, 1]))
     (row,) = csv.DictReader(io.StringIO(stream.getvalue()))
     assert next(csv.reader([row["labels"]], skipinitialspace=True)) == names
 

@@ -207,7 +207,7 @@ def check_images(data: Data) -> None:
 
 def _get_decode_error(path: str) -> str | None:
     try:
-        read_image(path)
+        read_image(path, min_size=(1, 1))  # It reads all of a JPEG's data, but faster.
     except ImageReadError as error:
         return str(error)
     return None

@@ -1,18 +1,12 @@
 """A trained model with its class names, preprocessing and thresholds."""
 
 import logging
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
-from itertools import batched, islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
-from PIL import Image
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
@@ -24,35 +18,18 @@ from mlkernels.interop.pretrained import (
     save_pretrained,
 )
 from mlkernels.interop.storage import CONFIG_NAME, ModelSource
-from mlkernels.recipes.backbone import Backbone, call_model
+from mlkernels.recipes.backbone import Backbone
 from mlkernels.recipes.data import Task
 from mlkernels.recipes.errors import InputError, format_list
-from mlkernels.recipes.images import Preprocessing, convert_to_rgb, read_image
+from mlkernels.recipes.images import Preprocessing
+from mlkernels.recipes.images.preprocessing import ImageLike
 from mlkernels.recipes.inference.directories import ONNX_FILE_NAME, validate_model_directory
 from mlkernels.recipes.inference.model_card import write_model_card
-from mlkernels.recipes.training import Settings
-from mlkernels.recipes.training.loop import get_device
-from mlkernels.recipes.training.settings import get_default_worker_count
-from mlkernels.utils.validation import check_probability, check_size
+from mlkernels.recipes.inference.predictor import DEFAULT_BATCH_SIZE, ErrorHandler, Prediction
+from mlkernels.recipes.inference.torch_predictor import TorchPredictor
+from mlkernels.utils.validation import check_probability
 
 logger = logging.getLogger(__name__)
-
-ImageLike = Path | str | Image.Image
-ErrorHandler = Callable[[Path, Exception], None]
-
-
-class Prediction(NamedTuple):
-    """The result of `Classifier.tag` for one image.
-
-    Attributes:
-        path: The image file.
-        labels: The predicted class names, most probable first. A single-label model gives one.
-        scores: The probability of every class, by name.
-    """
-
-    path: Path
-    labels: list[str]
-    scores: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -88,7 +65,9 @@ class Classifier:
         # `add_classes` does not extend the counts.
         counts = [*task.get("class_counts", []), *[0] * len(names)][: len(names)]
         task, preprocessing = Task(names, counts, task["multi_label"]), model.preprocessing
-        return cls(model, task, Preprocessing(**preprocessing), model.thresholds, metadata)
+        return cls(
+            model, task, Preprocessing.from_config(preprocessing), model.thresholds, metadata
+        )
 
     @property
     def training_summary(self) -> Mapping[str, Any]:
@@ -122,32 +101,34 @@ class Classifier:
 
     def pixels(self, image: ImageLike) -> Tensor:
         """Return the model's input `[3, H, W]`, on its device, for a path or a PIL `image`."""
-        return self._preprocess(image).to(get_device(self.model))
+        pixels = self.preprocessing(self.preprocessing.read(image))
+        return pixels.to(next(self.model.parameters()).device)
 
     def predict(
-        self, images: ImageLike | Sequence[ImageLike], batch_size: int = Settings.batch_size
+        self, images: ImageLike | Sequence[ImageLike], batch_size: int = DEFAULT_BATCH_SIZE
     ) -> Tensor:
         """Compute class probabilities, in the order of `class_names`.
 
         Args:
             images: A path or a PIL image, or a sequence of `n` of them.
-            batch_size: Images in one forward pass.
+            batch_size: The most images in one forward pass.
 
         Returns:
             `[n, N]` on the CPU, or `[N]` for a single image.
         """
         if isinstance(images, ImageLike):
             return self.predict([images])[0]
-        batches = batched(map(self._preprocess, images), batch_size)
+        predictor = TorchPredictor.from_classifier(self)
+        batches = predictor.iter_probabilities(images, batch_size=batch_size)
         empty = torch.empty(0, self.task.num_classes)
-        return torch.cat([empty, *map(self._compute_probabilities, batches)])
+        return torch.cat([empty, *(torch.from_numpy(rows) for _, rows in batches)])
 
     def tag(
         self,
         paths: Iterable[Path | str],
         *,
         threshold: float | None = None,
-        batch_size: int = Settings.batch_size,
+        batch_size: int = DEFAULT_BATCH_SIZE,
         workers: int | None = None,
         on_error: ErrorHandler | None = None,
     ) -> Iterator[Prediction]:
@@ -157,28 +138,18 @@ class Classifier:
             paths: Any iterable of image files, an infinite one included.
             threshold: One probability for all classes of a multi-label model, instead of
                 `thresholds`.
-            batch_size: Images in one forward pass.
-            workers: Threads that decode images. By default, one for each CPU, up to 8.
+            batch_size: The most images in one forward pass.
+            workers: Threads that decode images, and on the CPU also run the model. By default, one
+                for each CPU, up to 16.
             on_error: Called as `on_error(path, error)` for an unreadable file, which is then
                 skipped. By default such a file raises `InputError`.
 
         Returns:
             An iterator with one `Prediction` for each readable file.
         """
-        if isinstance(paths, str | os.PathLike):
-            raise TypeError(f"paths must be an iterable of files, got the single path {paths!r}")
-        workers = get_default_worker_count() if workers is None else workers
-        check_size("batch_size", batch_size)
-        check_size("workers", workers)
-        thresholds = torch.tensor(self.get_thresholds())
-        if threshold is not None:
-            if not self.task.multi_label:
-                raise InputError(f"threshold={threshold} needs a multi-label model")
-            check_probability("threshold", threshold)
-            thresholds.fill_(threshold)
-        images = self._decode_files(map(Path, paths), 2 * batch_size, workers, on_error)
-        batches = batched(images, batch_size)
-        return (result for batch in batches for result in self._tag_batch(batch, thresholds))
+        return TorchPredictor.from_classifier(self).tag(
+            paths, threshold=threshold, batch_size=batch_size, workers=workers, on_error=on_error
+        )
 
     def save(self, folder: Path | str, *, overwrite: bool = False) -> None:
         """Write a directory that `load_classifier` and `mlkernels.from_pretrained` read.
@@ -203,57 +174,6 @@ class Classifier:
             overwrite=overwrite,
         )
         write_model_card(directory)
-
-    def _preprocess(self, image: ImageLike) -> Tensor:
-        rgb = convert_to_rgb(image) if isinstance(image, Image.Image) else read_image(image)
-        return self.preprocessing(rgb)
-
-    @cached_property
-    def _supports_channels_last(self) -> bool:
-        """False with custom modules, which may call `view` on a feature map."""
-        packages = {type(module).__module__.partition(".")[0] for module in self.model.modules()}
-        return packages <= {"mlkernels", "timm", "torch"}
-
-    @torch.no_grad()
-    def _compute_probabilities(self, pixels: Sequence[Tensor]) -> Tensor:
-        batch = torch.stack(tuple(pixels)).to(next(self.model.parameters()))
-        if self._supports_channels_last:  # Faster convolutions, which offsets decoding.
-            batch = batch.contiguous(memory_format=torch.channels_last)
-        logits = call_model(self.model.eval(), batch).float()
-        return (logits.sigmoid() if self.task.multi_label else logits.softmax(1)).cpu()
-
-    def _decode_files(
-        self, paths: Iterator[Path], prefetch: int, workers: int, on_error: ErrorHandler | None
-    ) -> Iterator[tuple[Path, Tensor]]:
-        """Yield (path, pixels) in order, with at most `prefetch` files decoded ahead."""
-        pending: deque[tuple[Path, Future[Tensor]]] = deque()
-        with ThreadPoolExecutor(workers) as pool:
-            while True:
-                for path in islice(paths, prefetch - len(pending)):
-                    pending.append((path, pool.submit(self._preprocess, path)))
-                if not pending:
-                    return
-                path, future = pending.popleft()
-                try:
-                    pixels = future.result()
-                except Exception as error:  # Pillow's decoders raise many types.
-                    if on_error is None:
-                        raise InputError(f"Cannot read {path}: {error}") from error
-                    on_error(path, error)
-                else:
-                    yield path, pixels
-
-    def _tag_batch(
-        self, batch: Sequence[tuple[Path, Tensor]], thresholds: Tensor
-    ) -> Iterator[Prediction]:
-        paths, pixels = zip(*batch, strict=True)
-        for path, row in zip(paths, self._compute_probabilities(pixels), strict=True):
-            if row.isnan().any():
-                raise InputError(f"The model's output for {path} is NaN; its weights are invalid")
-            scores = dict(zip(self.class_names, row.tolist(), strict=True))
-            indices = (row >= thresholds).nonzero() if self.task.multi_label else row.argmax()
-            labels = [self.class_names[index] for index in indices.flatten().tolist()]
-            yield Prediction(path, sorted(labels, key=scores.__getitem__, reverse=True), scores)
 
 
 def load_classifier(

@@ -2,93 +2,132 @@
 
 import csv
 import json
+import os
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
+from mlkernels.recipes.atomic_files import write_atomically
 from mlkernels.recipes.data import format_sidecar, get_sidecar_path
 from mlkernels.recipes.data.readers.label_text import join_labels
 from mlkernels.recipes.data.readers.sidecars import find_sidecar
-from mlkernels.recipes.inference.classifier import Prediction
+from mlkernels.recipes.inference.predictor import Prediction
 
-_FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r", "\n")
+# With leading apostrophes too, so that removing one apostrophe is the exact inverse.
+_FORMULA = re.compile(r"'* *[=+\-@\t\r\n]")
 
 
-class Writer:
-    """Writes predictions one at a time.
+class Writer(ABC):
+    """Writes predictions one at a time."""
 
-    Args:
-        stream: The text stream to write to.
-        class_names: The model's class names.
-        overwrite: Whether existing files may be replaced.
-    """
+    def reserve(self, image: Path) -> bool:
+        """Return whether `image` needs a prediction. Raise `OSError` if it cannot be written."""
+        return True
 
-    def __init__(self, stream: TextIO, class_names: Sequence[str], overwrite: bool) -> None:
-        self.stream, self.class_names, self.overwrite = stream, class_names, overwrite
-        self.start()
-
-    def start(self) -> None:
-        """Write the header, if the format has one."""
-
+    @abstractmethod
     def write(self, prediction: Prediction) -> None:
         """Write one image's `prediction`."""
-        raise NotImplementedError
 
 
-class TableWriter(Writer):
+class StreamWriter(Writer):
+    """Prints predictions of `class_names` to `stream`."""
+
+    def __init__(self, stream: TextIO, class_names: Sequence[str]) -> None:
+        self.stream, self.class_names = stream, class_names
+
+
+class TableWriter(StreamWriter):
     """A line for each image: the path, then each label with its probability."""
 
     def write(self, prediction: Prediction) -> None:
-        labels = ", ".join(f"{name} {prediction.scores[name]:.2f}" for name in prediction.labels)
+        pairs = zip(
+            prediction.labels, prediction.probabilities[prediction.label_indices], strict=True
+        )
+        labels = ", ".join(f"{name} {probability:.2f}" for name, probability in pairs)
         print(escape_unprintable(f"{prediction.path}  {labels or '(no label)'}"), file=self.stream)
 
 
-class CsvWriter(Writer):
+class CsvWriter(StreamWriter):
     """The columns `path` and `labels`, then each class's probability."""
 
-    def start(self) -> None:
+    def __init__(self, stream: TextIO, class_names: Sequence[str]) -> None:
+        super().__init__(stream, class_names)
         self._writer = csv.writer(self.stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
         self._writer.writerow(["path", "labels", *map(_escape_formula, self.class_names)])
 
     def write(self, prediction: Prediction) -> None:
         cells = map(_escape_formula, (str(prediction.path), join_labels(prediction.labels)))
-        self._writer.writerow([*cells, *prediction.scores.values()])
+        self._writer.writerow([*cells, *prediction.probabilities.tolist()])
 
 
-class JsonlWriter(Writer):
+class JsonlWriter(StreamWriter):
     """A JSON object for each image, with `path`, `labels` and every class's `scores`."""
 
     def write(self, prediction: Prediction) -> None:
-        record = prediction._asdict() | {"path": str(prediction.path)}
+        path, labels, scores = prediction
+        record = {"path": str(path), "labels": labels, "scores": scores}
         print(json.dumps(record), file=self.stream)
 
 
-class SidecarWriter(Writer):
-    """A `.txt` file of labels beside each image."""
-
-    def start(self) -> None:
-        self._image_by_sidecar: dict[Path, Path] = {}
-
-    def write(self, prediction: Prediction) -> None:
-        image = prediction.path.parent.resolve() / prediction.path.name
-        # A new photo.txt would take precedence over an existing photo.jpg.txt.
-        sidecar = Path(find_sidecar(str(image)) or get_sidecar_path(image))
-        if (first_image := self._image_by_sidecar.setdefault(sidecar, image)) != image:
-            raise FileExistsError(f"{sidecar} already holds the labels of {first_image.name}")
-        text = format_sidecar(prediction.labels)
-        try:
-            with sidecar.open("w" if self.overwrite else "x", encoding="utf-8") as file:
-                file.write(text)
-        except FileExistsError:
-            raise FileExistsError(f"{sidecar} exists; --overwrite replaces it") from None
-
-
-WRITERS: dict[str, type[Writer]] = {
+STREAM_WRITERS: dict[str, type[StreamWriter]] = {
     "table": TableWriter,
     "csv": CsvWriter,
     "jsonl": JsonlWriter,
-    "txt": SidecarWriter,
 }
+
+
+class SidecarWriter(Writer):
+    """Atomically writes a `.txt` file of labels beside each image.
+
+    Args:
+        class_names: The model's class names.
+        overwrite: Replace an existing sidecar. By default that is an error.
+        skip_existing: Skip an image that has a sidecar.
+
+    Attributes:
+        skipped_count: The number of images skipped so far.
+    """
+
+    def __init__(
+        self, class_names: Sequence[str], *, overwrite: bool = False, skip_existing: bool = False
+    ) -> None:
+        self.class_names = tuple(class_names)
+        self.overwrite, self.skip_existing = overwrite, skip_existing
+        self.skipped_count = 0
+        self._image_name_by_sidecar: dict[str, str] = {}
+
+    def reserve(self, image: Path) -> bool:
+        sidecar = _locate_sidecar(image)
+        other_name = self._image_name_by_sidecar.get(sidecar)
+        if other_name == image.name:  # The arguments name this file twice.
+            return False
+        if other_name:
+            raise FileExistsError(f"{sidecar} is for the labels of {other_name}; rename one image")
+        self._image_name_by_sidecar[sidecar] = image.name
+        if self.skip_existing and os.path.isfile(sidecar):
+            self.skipped_count += 1
+            return False
+        self._check_replaceable(sidecar)
+        return True
+
+    def write(self, prediction: Prediction) -> None:
+        sidecar = _locate_sidecar(prediction.path)
+        self._check_replaceable(sidecar)  # It may have appeared since `reserve`.
+        write_atomically(sidecar, format_sidecar(prediction.labels).encode())
+
+    def _check_replaceable(self, sidecar: str) -> None:
+        if not self.overwrite and os.path.lexists(sidecar):
+            raise FileExistsError(
+                f"{sidecar} exists; --overwrite replaces it, and --skip-existing keeps it"
+            )
+
+
+def _locate_sidecar(image: Path) -> str:
+    image = image.parent.resolve() / image.name
+    # A new photo.txt would take precedence over an existing photo.jpg.txt.
+    return find_sidecar(str(image)) or str(get_sidecar_path(image))
 
 
 def escape_unprintable(text: str) -> str:
@@ -98,4 +137,4 @@ def escape_unprintable(text: str) -> str:
 
 def _escape_formula(text: str) -> str:
     """Prefix an apostrophe to text that a spreadsheet would evaluate."""
-    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_PREFIXES) else text
+    return f"'{text}" if _FORMULA.match(text) else text

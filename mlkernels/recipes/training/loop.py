@@ -114,8 +114,7 @@ def train_step(
         The weighted loss, a detached scalar on the model's device.
     """
     device = get_device(model)
-    use_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    with torch.autocast(device.type, torch.bfloat16, enabled=use_bf16):
+    with distributed.create_autocast(device):
         value = loss(model, inputs.to(device), targets.to(device)) * weight
     optimizer.zero_grad()
     torch.autograd.backward(value)

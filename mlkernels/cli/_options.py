@@ -1,0 +1,44 @@
+"""Arguments and argparse types that import neither torch nor the readers."""
+
+import argparse
+import math
+
+from mlkernels.recipes.images.bit_depth import BIT_DEPTHS
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    """Add the MODEL that `load_predictor` reads to `parser`."""
+    parser.add_argument(
+        "model", metavar="MODEL", help="a directory from `train`, an .onnx file or a Hub id"
+    )
+
+
+def add_bit_depth_argument(parser: argparse.ArgumentParser, default: str) -> None:
+    """Add `--bit-depth` to `parser`. `default` describes its default."""
+    parser.add_argument(
+        "--bit-depth",
+        type=int,
+        choices=BIT_DEPTHS,
+        metavar="BITS",
+        help=f"the significant bits in 16-bit images, from 8 to 16 (default: {default})",
+    )
+
+
+def add_device_argument(parser: argparse.ArgumentParser) -> None:
+    """Add `--device`, which `parse_device` converts, to `parser`."""
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+
+
+def parse_positive_int(text: str) -> int:
+    """The argparse `type` of an integer from 1."""
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text}")
+    return int(text)
+
+
+def parse_float(text: str) -> float:
+    """Convert `text`, with NaN for text that is no number, so that a range check rejects it."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
