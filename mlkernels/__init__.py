@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from mlkernels.utils.lazy_imports import export_lazily, import_with
 
 if TYPE_CHECKING:
-    from mlkernels import ops
+    from mlkernels import ops, sharding
     from mlkernels.backends import explain, use_backend
     from mlkernels.heads.ace.head import ACEHead
     from mlkernels.heads.base import HeadOutput
@@ -15,10 +15,12 @@ if TYPE_CHECKING:
     from mlkernels.heads.linear import LinearHead
     from mlkernels.heads.ml_decoder.head import FusedMLDecoder
     from mlkernels.heads.ml_decoder.zero_shot import ZeroShotMLDecoder
+    from mlkernels.heads.open_vocabulary.head import OpenVocabularyHead
     from mlkernels.heads.transfg.model import TransFG
     from mlkernels.heads.yolos.model import YOLOS
     from mlkernels.interop.add_classes import add_classes
     from mlkernels.interop.add_experts import add_experts
+    from mlkernels.interop.from_class_names import from_class_names
     from mlkernels.interop.pretrained import from_pretrained, load_config, save_pretrained
     from mlkernels.interop.replace_head import replace_head
     from mlkernels.interop.replace_loss import replace_loss
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from mlkernels.losses.box_targets import PaddedTargets, pad_targets
     from mlkernels.losses.contrastive import ContrastiveLoss
     from mlkernels.losses.set_loss import SetLoss
+    from mlkernels.sharding import shard_classes
 
 __all__ = [
     "YOLOS",
@@ -37,6 +40,7 @@ __all__ = [
     "FusedMLDecoder",
     "HeadOutput",
     "LinearHead",
+    "OpenVocabularyHead",
     "PaddedTargets",
     "SetLoss",
     "TransFG",
@@ -45,6 +49,7 @@ __all__ = [
     "add_experts",
     "explain",
     "for_inference",
+    "from_class_names",
     "from_pretrained",
     "load_config",
     "ops",
@@ -52,6 +57,8 @@ __all__ = [
     "replace_head",
     "replace_loss",
     "save_pretrained",
+    "shard_classes",
+    "sharding",
     "use_backend",
 ]
 

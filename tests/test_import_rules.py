@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # A package may import only the packages after it. "" is mlkernels/__init__.py.
 PACKAGE_ORDER = [
-    *("__main__", "cli", "recipes", "viz", "", "interop"),
+    *("__main__", "cli", "recipes", "viz", "", "interop", "sharding"),
     *("heads", "losses", "layers", "ops", "backends", "utils"),
 ]
 FORBIDDEN_IMPORTS = {

@@ -6,11 +6,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from mlkernels.layers.classifier import GroupClassifierMixin
 from mlkernels.layers.features import as_tokens, check_features
 from mlkernels.utils.validation import check_shapes, check_size
 
 
-class LinearHead(nn.Linear):
+class LinearHead(GroupClassifierMixin, nn.Linear):
     """`nn.Linear` on the mean of the spatial features.
 
     Args:
@@ -43,11 +44,10 @@ class LinearHead(nn.Linear):
             Logits `[B, N]`.
         """
         check_features(x, self.in_features, self.weight)
-        if mask is None:
-            return super().forward(x if x.ndim == 2 else x.mean((2, 3) if x.ndim == 4 else 1))
-        mean = _zero_padding(as_tokens(x), mask).mean(1)  # A sum can overflow in float16.
-        scale = mask.shape[1] / mask.sum(1, keepdim=True).clamp(min=1)
-        return super().forward(mean * scale.to(mean.dtype))
+        return super().forward(_pool_features(x, mask))
+
+    def _decode_groups(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return _pool_features(x, mask)[:, None]  # All classes are one group.
 
     def class_attention(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Compute class activation maps: the positive contribution of each token to each logit.
@@ -87,6 +87,14 @@ class LinearHead(nn.Linear):
     def get_constructor_arguments(self) -> dict[str, Any]:
         """Return the keyword arguments that construct a head of this architecture."""
         return {"in_features": self.in_features, "num_classes": self.out_features}
+
+
+def _pool_features(x: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return x if x.ndim == 2 else x.mean((2, 3) if x.ndim == 4 else 1)
+    mean = _zero_padding(as_tokens(x), mask).mean(1)  # A sum can overflow in float16.
+    scale = mask.shape[1] / mask.sum(1, keepdim=True).clamp(min=1)
+    return mean * scale.to(mean.dtype)
 
 
 def _zero_padding(tokens: Tensor, mask: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from mlkernels.heads.transfg.model import TransFG
 from mlkernels.heads.yolos.model import YOLOS
 from mlkernels.interop.adapter import HeadAdapterMixin
 from mlkernels.interop.backbone_config import describe_backbone, get_pretrained_cfg
-from mlkernels.interop.module_config import Description, describe_module
+from mlkernels.interop.module_config import Description, describe_module, get_original_class
 from mlkernels.utils.torch_private import remove_compiled_wrappers
 
 FORMAT_VERSION = 2
@@ -60,19 +60,20 @@ class SavedConfig:
 def describe_model(model: Any) -> SavedConfig:
     """Return the config of `model`, with the labels and preprocessing that it holds."""
     head: Description | None = None
+    cls = get_original_class(model)
     if isinstance(model, HeadAdapterMixin):
         backbone, head = describe_backbone(model, model.library), _describe_head(model)
-    elif type(model) in WHOLE_MODEL_CLASSES.values():
+    elif cls in WHOLE_MODEL_CLASSES.values():
         pretrained_cfg = get_pretrained_cfg(model)
         name = pretrained_cfg.get("architecture")
         backbone = {"library": "mlkernels", "name": name, "pretrained_cfg": pretrained_cfg}
         try:
-            head = {"type": type(model).__name__, "arguments": model.get_constructor_arguments()}
+            head = {"type": cls.__name__, "arguments": model.get_constructor_arguments()}
         except ValueError as error:
             raise TypeError(f"{error}; save model.state_dict() instead") from error
-    elif type(model).__module__.startswith("timm.models.") and hasattr(model, "get_classifier"):
+    elif cls.__module__.startswith("timm.models.") and hasattr(model, "get_classifier"):
         backbone = describe_backbone(model, "timm")
-    elif hasattr(type(model), "get_constructor_arguments") and hasattr(model, "in_features"):
+    elif hasattr(cls, "get_constructor_arguments") and hasattr(model, "in_features"):
         backbone = {"library": None, "name": None}
         head = describe_module(model) | {"in_features": model.in_features}
     else:

@@ -19,6 +19,7 @@ from mlkernels.heads.ctran.head import CTranHead
 from mlkernels.heads.linear import LinearHead
 from mlkernels.heads.ml_decoder.head import FusedMLDecoder
 from mlkernels.heads.ml_decoder.zero_shot import ZeroShotMLDecoder
+from mlkernels.heads.open_vocabulary.head import OpenVocabularyHead
 from mlkernels.losses.asymmetric import AsymmetricLoss
 from mlkernels.losses.set_loss import SetLoss
 from mlkernels.utils.torch_private import unwrap_compiled
@@ -35,6 +36,7 @@ _MODULE_CLASSES: dict[str, type[nn.Module]] = {
         CTranHead,
         FusedMLDecoder,
         LinearHead,
+        OpenVocabularyHead,
         SetLoss,
         ZeroShotMLDecoder,
         nn.AdaptiveAvgPool2d,
@@ -108,9 +110,11 @@ def decode_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def get_original_class(module: Any) -> Any:
-    """Return the class of `module`, without the subclass that `fully_shard` gives it."""
+    """Return the class of `module`, as it was before `fully_shard` and `shard_classes`."""
     cls = type(module)
-    return cls.__bases__[-1] if cls.__module__.startswith("torch.distributed.fsdp") else cls
+    while cls.__module__.startswith(("torch.distributed.fsdp", "mlkernels.sharding")):
+        cls = cls.__bases__[-1]
+    return cls
 
 
 def _describe_builtin_module(module: Any) -> Description:

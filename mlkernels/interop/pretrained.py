@@ -38,6 +38,8 @@ from mlkernels.interop.storage import (
 )
 from mlkernels.interop.timm_models import TimmAdapter
 from mlkernels.layers.inference import InferenceModule
+from mlkernels.sharding.saving import create_save_context, enable_fsdp_hooks
+from mlkernels.utils.collectives import is_dtensor
 from mlkernels.utils.torch_private import remove_compiled_wrappers, unwrap_compiled
 
 PathLike = str | os.PathLike[str]
@@ -61,7 +63,8 @@ def save_pretrained(
 
     Args:
         model: A head, the result of `replace_head` or `add_experts`, a `TransFG`, a `YOLOS` or a
-            timm classifier. Under `torch.distributed`, pass the unwrapped model on one rank.
+            timm classifier. Under `torch.distributed`, pass the unwrapped model on one rank; if it
+            has a sharded head or is under FSDP2, on every rank.
         directory: The output directory, which is created if necessary. Other files in it are kept.
         class_names: The N unique class names, in logit order.
         preprocessing: JSON data that describes the input. For a timm backbone the default is its
@@ -76,8 +79,27 @@ def save_pretrained(
             `config.json` that is not a model's.
         TypeError: `model` is of a type that cannot be saved.
     """
-    model, directory = unwrap_compiled(model), Path(directory)
-    check_destination(directory, overwrite)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    model, path = unwrap_compiled(model), Path(directory)
+    context = create_save_context(model)
+    context.run(lambda: check_destination(path, overwrite) if context.is_writer else None)
+    config = context.run(
+        lambda: _create_config(model, class_names, preprocessing, thresholds, metadata)
+    )
+    state = _normalize_keys(context.get_state_dict())
+    contents = _verify_backbone(model, config, state).to_dict()
+    context.run(lambda: write_model(path, contents, state) if context.is_writer else None)
+
+
+def _create_config(
+    model: nn.Module,
+    class_names: Sequence[str] | None,
+    preprocessing: Mapping[str, Any] | None,
+    thresholds: Sequence[float] | Tensor | None,
+    metadata: Mapping[str, Any] | None,
+) -> SavedConfig:
+    """Validate the arguments of `save_pretrained`, and return the config that they give."""
     _check_savable(model)
     config = describe_model(model)
     if class_names is not None:
@@ -97,10 +119,7 @@ def save_pretrained(
         except TypeError as error:
             raise TypeError(f"{name} must contain only JSON values: {error}") from error
     _check_label_counts(config, model)
-
-    state = _normalize_keys(model.state_dict())
-    config = _verify_backbone(model, config, state)
-    write_model(directory, config.to_dict(), state)
+    return config
 
 
 def from_pretrained(
@@ -183,8 +202,6 @@ class UnsavedCriterion(nn.Module):
 
 
 def _check_savable(model: nn.Module) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     for path, module in model.named_modules():
         if isinstance(module, InferenceModule):
             raise TypeError("model is a for_inference() copy; save the model that it was made from")
@@ -193,8 +210,8 @@ def _check_savable(model: nn.Module) -> None:
                 f"model contains a PEFT layer at {path!r}; call merge_and_unload() before saving"
             )
     for name, parameter in model.named_parameters():
-        if parameter.is_meta or type(parameter.data) is not Tensor:
-            raise TypeError(f"parameter {name} is sharded, quantized or on the meta device")
+        if parameter.is_meta or not (type(parameter.data) is Tensor or is_dtensor(parameter)):
+            raise TypeError(f"parameter {name} is quantized or on the meta device")
 
 
 def _normalize_keys(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -378,11 +395,16 @@ def _find_rebuild_difference(
     mixin = model if is_adapter else TimmAdapter
     input_size = getattr(model, "_input_size", None) or mixin.get_input_size(model)
     generator = torch.Generator().manual_seed(0)
-    images = torch.randn(1, *input_size, generator=generator, device="cpu").to(parameter)
+    images = torch.randn(1, *input_size, generator=generator, device="cpu")
+    images = images.to(parameter.device, parameter.dtype)
     dtypes = {parameter.dtype for parameter in model.parameters()}
     half_dtype = next(iter(dtypes & {torch.float16, torch.bfloat16}), None)
     is_mixed = half_dtype is not None and len(dtypes) > 1  # Such a model runs under autocast.
-    with eval_mode(model), torch.autocast(parameter.device.type, half_dtype, enabled=is_mixed):
+    with (
+        eval_mode(model),
+        enable_fsdp_hooks(model, "_compute_sample_features"),
+        torch.autocast(parameter.device.type, half_dtype, enabled=is_mixed),
+    ):
         expected, actual = (
             module._compute_sample_features(images) if compares_features else module(images)
             for module in (model, rebuilt.to(parameter.device))

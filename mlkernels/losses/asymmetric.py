@@ -1,10 +1,13 @@
 """The asymmetric loss as a module."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from mlkernels.ops import asymmetric_loss
 from mlkernels.ops.options import build_asymmetric_loss_config
+from mlkernels.utils.collectives import is_dtensor
 from mlkernels.utils.positives import Positives
 
 
@@ -60,7 +63,8 @@ class AsymmetricLoss(nn.Module):
         """Compute the loss.
 
         Args:
-            logits: [..., N], usually [B, N].
+            logits: [..., N], usually [B, N]. For those of a sharded head, each rank passes the
+                labels of its own images and gets the loss of the global batch.
             targets: Float, integer or bool targets of the same shape.
             positives: In place of `targets`: class indices [..., K], padded with -1, or a list of
                 indices for each sample.
@@ -68,7 +72,11 @@ class AsymmetricLoss(nn.Module):
         Returns:
             The loss in at least float32: a scalar, or the shape of `logits` for "none".
         """
-        return asymmetric_loss(
+        compute_loss: Callable[..., Tensor] = asymmetric_loss
+        if type(logits) is not Tensor and is_dtensor(logits):
+            from mlkernels.losses.sharded import compute_sharded_loss as compute_loss
+
+        return compute_loss(
             logits,
             targets,
             positives=positives,

@@ -2,7 +2,9 @@
 
 from copy import deepcopy
 
+import pytest
 import torch
+from accelerate import cpu_offload
 from peft import LoraConfig, inject_adapter_in_model
 from safetensors.torch import load_file, save_file
 from timm.optim import create_optimizer_v2
@@ -13,6 +15,9 @@ from torch.testing import assert_close
 
 from devtools import DEVICE
 from tests.integration.head_infos import WithLoss, build_inference_model, get_gradients, get_logits
+
+# These read the weights of their layers directly, so they are offloaded as a whole.
+PRELOADED_HEADS = ["ACEHead", "TransFG", "ZeroShotMLDecoder"]
 
 
 def test_lora_on_every_linear_layer_trains_and_merges(head_info):
@@ -74,3 +79,19 @@ def test_safetensors_round_trip(head_info, tmp_path):
     other, _ = build_inference_model(head_info.build(), inputs)
     other.load_state_dict(load_file(tmp_path / "inference_model.safetensors"))
     assert_close(other(*args), inference_model(*args))
+
+
+def test_cpu_offload(head_info):
+    """accelerate replaces each layer's `forward`, and its weights exist only during that call."""
+    head, inputs = head_info.build().eval(), head_info.inputs()
+    with torch.no_grad():
+        offloaded = cpu_offload(deepcopy(head), DEVICE, preload_module_classes=PRELOADED_HEADS)
+        assert_close(get_logits(offloaded(*inputs)), get_logits(head(*inputs)))
+
+
+def test_for_inference_with_a_replaced_forward_raises(head_info):
+    head = head_info.build()
+    layer = next(module for module in head.modules() if type(module) is nn.Linear)
+    layer.forward = lambda x: 5 * nn.Linear.forward(layer, x)
+    with pytest.raises(ValueError, match="replaced forward"):
+        build_inference_model(head, head_info.inputs())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mlkernels.heads.base import Head, insert_rows, reset_layers
 from mlkernels.heads.checkpoint import Checkpoint, materialize_and_load
 from mlkernels.heads.ml_decoder import checkpoints
-from mlkernels.layers.classifier import GroupClassifier
+from mlkernels.layers.classifier import GroupClassifier, GroupClassifierMixin
 from mlkernels.layers.decoder import QueryDecoder
 from mlkernels.layers.features import check_features
 from mlkernels.layers.inference import InferenceModule, copy_for_inference
@@ -22,7 +22,7 @@ from mlkernels.utils.validation import check_size
 _DEFAULT_NUM_GROUPS = 100
 
 
-class FusedMLDecoder(Head):
+class FusedMLDecoder(GroupClassifierMixin, Head):
     """A classification head in which groups of classes attend to the backbone's spatial features.
 
     Args:
@@ -102,10 +102,13 @@ class FusedMLDecoder(Head):
         """Complete the initialization that the layers did themselves."""
         self.decoder.query_norm.weight.mul_(self._residual_gain)
         self.decoder.q_proj.weight.mul_(1 / self._residual_gain)  # Attention scores are unchanged.
-        _initialize_class_weights(self.weight)
-        nn.init.zeros_(self.bias)
+        self._initialize_classifier()
         if not self.queries.is_meta:
             self.queries.copy_(self._sample_queries())
+
+    def _initialize_classifier(self) -> None:
+        _initialize_class_weights(self.weight)
+        nn.init.zeros_(self.bias)
 
     def _sample_queries(self) -> Tensor:
         shape = self.num_groups, self.weight.shape[1]
@@ -140,6 +143,11 @@ class FusedMLDecoder(Head):
         return group_linear(
             self.decoder(self.queries, x, mask), weight, self.bias, group_size=self.group_size
         )
+
+    def _decode_groups(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        if self.grad_checkpointing and torch.is_grad_enabled():
+            return self.decoder.decode_with_checkpointing(self.queries, x, mask, lambda h, _: h)
+        return self.decoder(self.queries, x, mask)
 
     def set_grad_checkpointing(self, enable: bool = True) -> None:
         """Decode in blocks of queries and recompute each in backward, to reduce peak memory."""
@@ -240,7 +248,7 @@ class FusedMLDecoder(Head):
         )
 
 
-class InferenceMLDecoder(InferenceModule, Head):
+class InferenceMLDecoder(InferenceModule, GroupClassifierMixin, Head):
     """The result of `FusedMLDecoder.for_inference()`."""
 
     @torch.no_grad()
@@ -263,6 +271,9 @@ class InferenceMLDecoder(InferenceModule, Head):
         check_features(x, self.in_features, weight)
         compute_logits = GroupClassifier(weight, self.bias, self.group_size)
         return self.decoder.infer(self.residual, self.q, x, mask, compute_logits)
+
+    def _decode_groups(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return self.decoder.infer(self.residual, self.q, x, mask)
 
 
 def _initialize_class_weights(weight: Tensor) -> Tensor:
