@@ -9,7 +9,12 @@ from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 
-from mlkernels.cli._options import add_device_argument, parse_float, parse_positive_int
+from mlkernels.cli._options import (
+    add_bit_depth_argument,
+    add_device_argument,
+    parse_float,
+    parse_positive_int,
+)
 from mlkernels.recipes import demo, distributed
 from mlkernels.recipes.backbone import Backbone
 from mlkernels.recipes.data import Data, open_data
@@ -34,6 +39,7 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
         help="a directory, zip or label file (default: embedded images of digits)",
     )
     add_data_arguments(parser)
+    add_bit_depth_argument(parser, "detected")
 
     add = parser.add_argument_group("model").add_argument
     add("--backbone", metavar="NAME", help=f"a timm model (default: {Backbone.name})")
@@ -50,6 +56,7 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("training").add_argument
     add("--finetune", action="store_true", help="train the backbone too (default: frozen)")
+    add("--mirror", action="store_true", help="with --finetune: flip half of the images")
     add("--epochs", type=parse_positive_int, metavar="N", help=f"(default: {Settings.epochs})")
     add(
         "--batch-size",
@@ -68,6 +75,12 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
         type=_parse_positive_float,
         metavar="RATE",
         help=f"with --finetune (default: {Settings.backbone_lr:g})",
+    )
+    add(
+        "--max-folds",
+        type=parse_positive_int,
+        metavar="N",
+        help=f"held-out fifths that a small data set is tuned on (default: {Settings.max_folds})",
     )
     add("--seed", type=_parse_non_negative_int, metavar="N", help=f"(default: {Settings.seed})")
     add(
@@ -92,6 +105,7 @@ def build_settings(arguments: argparse.Namespace) -> Settings:
     for value, prerequisite, message in [
         (arguments.weights, arguments.backbone, "--weights needs --backbone, their model's name"),
         (arguments.image_size, arguments.data or arguments.backbone, "--image-size needs DATA"),
+        (arguments.mirror, arguments.finetune, "--mirror needs --finetune"),
         (arguments.backbone_lr, arguments.finetune, "--backbone-lr needs --finetune"),
     ]:
         if value and not prerequisite:

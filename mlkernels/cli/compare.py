@@ -10,9 +10,9 @@ from mlkernels.cli._arguments import (
     open_inputs,
 )
 from mlkernels.recipes import distributed
-from mlkernels.recipes.comparison.run import DEFAULT_OUTPUT_DIRECTORY, compare
 from mlkernels.recipes.heads import get_head_names
 from mlkernels.recipes.tables import print_table
+from mlkernels.recipes.training.compare import DEFAULT_OUTPUT_DIRECTORY, compare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

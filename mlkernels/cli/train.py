@@ -19,13 +19,17 @@ from mlkernels.cli._arguments import (
 from mlkernels.recipes import distributed
 from mlkernels.recipes.data import Data
 from mlkernels.recipes.errors import InputError
+from mlkernels.recipes.evaluation.tables import print_class_table
 from mlkernels.recipes.heads import get_head_names
 from mlkernels.recipes.inference.classifier import load_classifier
 from mlkernels.recipes.inference.directories import validate_model_directory
 from mlkernels.recipes.tables import build_table, print_table
-from mlkernels.recipes.tagger import TrainingResult, extend_classifier, train_classifier
+from mlkernels.recipes.training.extend import extend_classifier
+from mlkernels.recipes.training.pipeline import MODEL_COLUMN, TrainingResult
+from mlkernels.recipes.training.train import train_classifier
 
 _RESUME_DIRECTORY_NAME = "mlkernels-resume"
+_WEAKEST_CLASS_COUNT = 5
 _OPTIONS_FIXED_BY_MODEL = ("backbone", "weights", "image_size", "head", "logit_adjustment")
 
 
@@ -47,6 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="add the new classes of DATA to this model; its own classes keep their logits",
     )
     add(
+        "--update",
+        action="store_true",
+        help="with --from: also retrain the existing classes that DATA has images of",
+    )
+    add(
         "--logit-adjustment",
         action=argparse.BooleanOptionalAction,
         help="tune for equally frequent classes (default: on long-tailed single-label data)",
@@ -59,6 +68,8 @@ def run(arguments: argparse.Namespace) -> int:
     settings = build_settings(arguments)
     if arguments.set and not arguments.head:
         raise InputError("--set needs --head")
+    if arguments.update and not arguments.base_model:
+        raise InputError("--update needs --from")
     recipe = build_recipes([arguments.head], arguments, "--head")[0] if arguments.head else None
     output_directory: Path = arguments.out
     validate_model_directory(output_directory, arguments.overwrite)
@@ -78,13 +89,14 @@ def run(arguments: argparse.Namespace) -> int:
             "checkpoint_directory": resume_directory / "checkpoints",
         }
         if base:
-            result = extend_classifier(base, data, settings, **options)
+            result = extend_classifier(base, data, settings, update=arguments.update, **options)
         else:
             options |= {"recipe": recipe, "logit_adjustment": arguments.logit_adjustment}
             result = train_classifier(data, backbone, settings, **options)
-        if distributed.get_rank() == 0:
+        if is_rank_zero := distributed.get_rank() == 0:
             result.classifier.save(output_directory, overwrite=arguments.overwrite)
-            _print_result(result, data, output_directory)
+    if is_rank_zero:  # After the cleanup, which a closed pipe must not prevent.
+        _print_result(result, data, output_directory)
     return 0
 
 
@@ -128,13 +140,18 @@ def _open_resume_directory(output_directory: Path) -> Iterator[Path]:
 
 
 def _print_result(result: TrainingResult, data: Data, output_directory: Path) -> None:
-    columns: dict[str, dict[str, float | str]] = {k: dict(v) for k, v in result.metrics.items()}
-    weights = result.classifier.training_summary.get("blend_weights", {})
-    for name in list(columns)[:-1]:
-        columns[name]["blend weight"] = f"{weights.get(name, 0):.2f}"
-    if data.val_is_held_out:
-        print("On the held-out images used for tuning (optimistic; --val gives a test set):")
-    else:
-        print(f"On {len(data.val):,} validation images:")
-    print_table(build_table(columns))
-    print(f"Saved {output_directory}. Next: mlkernels predict {output_directory} PATH...")
+    summary = result.classifier.training_summary
+    if result.metrics:
+        columns: dict[str, dict[str, float | str]] = {k: dict(v) for k, v in result.metrics.items()}
+        for name in columns.keys() - {MODEL_COLUMN}:
+            columns[name]["blend weight"] = f"{summary['blend_weights'].get(name, 0):.2f}"
+        caveat = " (optimistic; --val gives a test set)" if data.val_is_held_out else ""
+        print(f"On {summary['metrics_source']}{caveat}:")
+        print_table(build_table(columns))
+        print("Weakest classes:")
+        print_class_table(
+            [row for row in result.class_metrics if row.support][:_WEAKEST_CLASS_COUNT]
+        )
+    print(f"Saved {output_directory}. Next:")
+    print(f"  mlkernels predict {output_directory} PATH...")
+    print(f"  mlkernels evaluate {output_directory} DATA")

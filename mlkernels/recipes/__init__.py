@@ -14,7 +14,6 @@ from mlkernels.utils.lazy_imports import export_lazily
 
 if TYPE_CHECKING:
     from mlkernels.recipes.backbone import Backbone, preprocessing_for
-    from mlkernels.recipes.comparison import Experiment, Report, Result, compare
     from mlkernels.recipes.data import (
         Data,
         FeatureDataset,
@@ -32,8 +31,13 @@ if TYPE_CHECKING:
     from mlkernels.recipes.inference.classifier import Classifier, load_classifier
     from mlkernels.recipes.inference.loader import load_predictor
     from mlkernels.recipes.inference.predictor import Prediction
-    from mlkernels.recipes.tagger import TrainingResult, extend_classifier, train_classifier
     from mlkernels.recipes.training import Settings, fit, predict
+    from mlkernels.recipes.training.compare import compare
+    from mlkernels.recipes.training.experiment import Experiment, Result
+    from mlkernels.recipes.training.extend import extend_classifier
+    from mlkernels.recipes.training.pipeline import TrainingResult
+    from mlkernels.recipes.training.report import Report
+    from mlkernels.recipes.training.train import train_classifier
 
 __all__ = [
     "Backbone",

@@ -37,7 +37,7 @@ def score_unknown(
 
     Args:
         logits: `[n, N]`. If one of an unknown label is not finite, every metric is NaN.
-        targets: Multi-hot labels `[n, N]`.
+        targets: Multi-hot labels `[n, N]`. One of -1 is not annotated, and is not scored.
         known: `[n, N]`, with -1 for an unknown label. By default all are unknown.
         threshold: A label is predicted if its probability is at least this.
 
@@ -52,10 +52,11 @@ def score_unknown(
     check_probability("threshold", threshold)
     if known is not None and not known.dtype.is_signed:
         raise TypeError(f"known must have a signed dtype to hold -1 (unknown), got {known.dtype}")
-    if (invalid := targets[(targets != 0) & (targets != 1)]).numel():
-        raise ValueError(f"targets must be 0 or 1, got {invalid[0].item()}")
+    if (invalid := targets[(targets != 0) & (targets != 1) & (targets.long() != UNKNOWN)]).numel():
+        raise ValueError(f"targets must be 0 or 1, or -1 if not annotated; got {invalid[0].item()}")
     logits = logits.detach().cpu().double()
     unknown = torch.ones_like(logits).bool() if known is None else known.cpu() == UNKNOWN
+    unknown &= targets.cpu() >= 0
     actual, predicted = targets.cpu().bool() & unknown, (logits.sigmoid() >= threshold) & unknown
     has_positive = actual.any(0)
     if not has_positive.any() or not logits[unknown].isfinite().all():

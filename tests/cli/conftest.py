@@ -14,7 +14,7 @@ def backbone_options(tmp_path_factory):
     torch.manual_seed(0)
     save_file(BACKBONE.create().state_dict(), path)
     options = ["--backbone", BACKBONE.name, "--weights", str(path)]
-    return [*options, "--image-size", "64", "--device", "cpu"]
+    return [*options, "--image-size", "64", "--device", "cpu", "--max-folds", "1"]
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ from mlkernels.recipes.training import loop
 from tests.recipes.datasets import CHANNEL_NAMES, write_channel_image, write_tagged_images
 from tests.recipes.samples import write_class_directories
 
-MODEL_FILES = ["config.json", "model.safetensors"]
+MODEL_FILES = ["README.md", "config.json", "model.safetensors"]
 
 
 def list_names(directory):
@@ -84,7 +84,17 @@ def test_from_adds_a_class_in_place(tmp_path, backbone_options):
     before = load_classifier(model)
 
     new_data = write_tagged_images(tmp_path / "new", CHANNEL_NAMES[1:])
-    options += ["--from", model, "--out", model, "--overwrite", "--device", "cpu"]
+    options += [
+        "--from",
+        model,
+        "--out",
+        model,
+        "--overwrite",
+        "--device",
+        "cpu",
+        "--max-folds",
+        "1",
+    ]
     assert main(["train", str(new_data), *options]) == 0
     after = load_classifier(model)
     assert_close(after.predict(image)[:2], before.predict(image))
@@ -99,7 +109,12 @@ def test_from_reads_empty_labels_as_negatives(tagger_directory, tmp_path, capsys
         rows.append(f"{index}.png,{'fox' * (index % 2)}")
     (tmp_path / "labels.csv").write_text("\n".join(rows))
     options = ["--from", str(tagger_directory), "--out", str(tmp_path / "model"), "--lr", "0.01"]
-    assert main(["train", str(tmp_path / "labels.csv"), *options, "--device", "cpu"]) == 0
+    assert (
+        main(
+            ["train", str(tmp_path / "labels.csv"), *options, "--device", "cpu", "--max-folds", "1"]
+        )
+        == 0
+    )
     assert load_classifier(tmp_path / "model").task.class_counts[-1] == 5
     assert "Skipped" not in capsys.readouterr().err
 
@@ -123,12 +138,13 @@ def test_concurrent_run_with_the_same_output_raises(tmp_path, arguments, capsys)
         ("model --head ctran", "ctran does not support single-label"),
         ("model --set ml-decoder.dropout=0", "--set needs --head"),
         ("model --from other", "--backbone cannot be combined with --from"),
-        ("model --head stock --logit-adjustment", "logit adjustment needs"),
+        ("model --update", "--update needs --from"),
+        ("model --mirror", "--mirror needs --finetune"),
         ("file.txt", "is a file"),
         ("file.txt/model", "Cannot write to"),
         (os.fsdecode(b"caf\xe9"), "not UTF-8"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_input_error_leaves_no_file(tmp_path, arguments, monkeypatch, capsys, options, message):
     monkeypatch.chdir(tmp_path)

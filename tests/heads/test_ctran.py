@@ -98,6 +98,15 @@ def test_masks_reveal_a_uniform_number_of_true_labels():
         assert by_label == pytest.approx([max_size / 2 / len(by_label)] * len(by_label), abs=0.02)
 
 
+def test_unannotated_labels_are_not_revealed_and_have_no_loss():
+    head, x, labels = build_head().eval(), make_features(), make_known()
+    is_annotated = labels >= 0
+    assert not sample_states(labels.repeat(50, 1).float(), 7, 7)[~is_annotated.repeat(50, 1)].any()
+    out = head(x, labels=labels)
+    logits, targets = out.logits[is_annotated], labels[is_annotated].float()
+    assert_close(out.loss, F.binary_cross_entropy_with_logits(logits, targets))
+
+
 def test_soft_targets_and_extra_labels_that_are_not_given_stay_unknown():
     targets = torch.tensor([[0.3, 1, 0, 0.9]], device=DEVICE).repeat(100, 1)
     assert sample_states(targets, 4, 6).any(0).tolist() == [False, True, True, False, False, False]
@@ -159,7 +168,7 @@ def test_known_may_have_any_signed_dtype(dtype):
         ({"known": torch.zeros(3, 6)}, ValueError, r"\[B, 7\], got \[3, 6\]"),
         ({"known": torch.zeros(1, 7)}, ValueError, "B = 3"),
         ({"known": torch.zeros(3, 7, device="meta")}, ValueError, "meta but features is on cpu"),
-        ({"labels": torch.full((3, 7), -1)}, ValueError, "labels must be from 0 to 1"),
+        ({"labels": torch.full((3, 7), -2)}, ValueError, "labels must be from 0 to 1"),
         ({"labels": torch.zeros(3)}, ValueError, r"labels must be \[B, N\]"),
     ],
 )

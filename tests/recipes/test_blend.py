@@ -3,7 +3,8 @@ import torch
 from torch.testing import assert_close
 
 from mlkernels.recipes import Task, get_recipe
-from mlkernels.recipes.tagger.blend import Blend, fit_blend
+from mlkernels.recipes.evaluation import Calibration
+from mlkernels.recipes.training.blend import Blend, fit_blend
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
@@ -31,8 +32,8 @@ def test_module_equals_the_blend_of_logits():
     options = {"linear": {}, "ml-decoder": {"embed_dim": 16}, "ace": {"embed_dim": 8}}
     heads = {name: get_recipe(name, **o).head(8, task).eval() for name, o in options.items()}
     torch.nn.init.uniform_(heads["ace"].experts[0].scale, 0.5, 2)
-    blend = Blend({"linear": 0.2, "ml-decoder": 0.3, "ace": 0.5}, 0.7, torch.randn(5))
+    blend = Blend(
+        {"linear": 0.2, "ml-decoder": 0.3, "ace": 0.5}, 0.7, torch.randn(5), Calibration(1.7, -0.4)
+    )
     expected = blend.combine_logits({name: head(x) for name, head in heads.items()})
-    for head in heads.values():
-        blend.adjust_head(head)
-    assert_close(blend.build_head(heads)(x), expected)
+    assert_close(blend.build_head(heads, 5)(x), expected)

@@ -26,7 +26,7 @@ from tests.recipes.datasets import rotate_labels
 from tests.recipes.samples import BACKBONE, COLORS, write_class_directories
 
 DECODER = get_recipe("ml-decoder", embed_dim=16, num_heads=2, ffn_dim=16)
-ONE_EPOCH = Settings(epochs=1, batch_size=8, lr=1e-2)
+ONE_EPOCH = Settings(epochs=1, batch_size=8, lr=1e-2, max_folds=1)
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def data(tmp_path_factory):
 def report(data, tmp_path_factory):
     recipes = [get_recipe("linear"), get_recipe("stock"), DECODER]
     out = tmp_path_factory.mktemp("runs") / "run"
-    return compare(data, BACKBONE, recipes, Settings(epochs=8, batch_size=8), out=out)
+    return compare(data, BACKBONE, recipes, Settings(epochs=8, batch_size=8, max_folds=1), out=out)
 
 
 def test_heads_learn_and_results_are_saved(report):

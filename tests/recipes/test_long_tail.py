@@ -40,7 +40,7 @@ def test_compare_counts_the_classes_and_reports_shots(tmp_path):
     write_class_directories(tmp_path / "data" / "val", 2)
     data = load_data(tmp_path / "data")
     recipes = [get_recipe("linear"), get_recipe("ace", embed_dim=16)]
-    settings = Settings(epochs=12, batch_size=12, lr=0.03)
+    settings = Settings(epochs=12, batch_size=12, lr=0.03, max_folds=1)
     directory = compare(data, BACKBONE, recipes, settings, out=tmp_path / "run").directory
 
     heads = json.loads((directory / "results.json").read_bytes())["heads"]

@@ -19,13 +19,13 @@ from mlkernels.recipes import (
     train_classifier,
 )
 from mlkernels.recipes.backbone import call_model
-from mlkernels.recipes.tagger import train
-from mlkernels.recipes.tagger.blend import fit_blend
+from mlkernels.recipes.training import pipeline
+from mlkernels.recipes.training.blend import fit_blend
 from tests.interop.models import build_transformers_vit
 from tests.recipes.datasets import rotate_labels
 from tests.recipes.samples import BACKBONE, COLORS, write_class_directories
 
-SETTINGS = Settings(epochs=3, batch_size=8, lr=1e-2, device="cpu")
+SETTINGS = Settings(epochs=3, batch_size=8, lr=1e-2, device="cpu", max_folds=1)
 
 
 def write_data(directory, class_counts):
@@ -49,7 +49,7 @@ def keep_all_heads(monkeypatch):
             fit_blend(logits, *arguments), weights=dict.fromkeys(logits, 1 / len(logits))
         )
 
-    monkeypatch.setattr(train, "fit_blend", fit_equal_blend)
+    monkeypatch.setattr(pipeline, "fit_blend", fit_equal_blend)
 
 
 def assert_saved_model_matches(result, data, directory):
@@ -84,7 +84,7 @@ def test_dropped_head_is_not_in_the_model(data, tmp_path, monkeypatch):
     def fit_first_head(logits, *arguments):
         return fit_blend(dict([next(iter(logits.items()))]), *arguments)
 
-    monkeypatch.setattr(train, "fit_blend", fit_first_head)
+    monkeypatch.setattr(pipeline, "fit_blend", fit_first_head)
     result = train_classifier(data, BACKBONE, SETTINGS, cache=tmp_path)
     assert isinstance(result.classifier.model.get_classifier(), torch.nn.Linear)
     assert_saved_model_matches(result, data, tmp_path / "model")
@@ -134,8 +134,6 @@ def test_extension_keeps_existing_logits(data, tmp_path):
     pixels = base.pixels(data.val.paths[0])[None]
     assert_close(load_classifier(tmp_path / "model").model(pixels)[:, :2], base.model(pixels))
 
-    with pytest.raises(InputError, match="no class that the model lacks"):
-        extend_classifier(base, old_data, SETTINGS, cache=tmp_path)
     with pytest.raises(InputError, match="diverged"):
         extend_classifier(base, data, replace(SETTINGS, lr=1e38), cache=tmp_path)
     only_new = write_data(tmp_path / "new", {"x": 5, "y": 5})

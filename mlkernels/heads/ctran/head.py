@@ -107,7 +107,8 @@ class CTranHead(Head):
             x: A feature map [B, C, h, w], tokens [B, S, C] or pooled features [B, C].
             known: [B, L], with -1 for an unknown label, 0 for absent and 1 for present. By
                 default all are unknown, except that training mode reveals some of `labels`.
-            labels: Targets [B, N] or [B, L], from 0 to 1.
+            labels: Targets [B, N] or [B, L], from 0 to 1. One of -1 is not annotated: it is never
+                revealed and has no loss.
 
         Returns:
             The logits [B, N], or with `labels` a `HeadOutput`.

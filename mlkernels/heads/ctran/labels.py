@@ -34,7 +34,7 @@ def convert_labels(labels: Tensor, x: Tensor, num_classes: int, num_labels: int)
     """Check `labels` [B, num_classes] or [B, num_labels], and return them in float32."""
     _check_label_shape("labels", labels, x, num_classes, num_labels)
     targets = labels.float()
-    check_range("labels", targets, 0, 1)
+    check_range("labels", targets.masked_fill(targets == UNKNOWN, 0), 0, 1)
     return targets
 
 
@@ -58,11 +58,12 @@ def compute_masked_loss(
 ) -> Tensor:
     """Return the mean binary cross-entropy of the unknown classes, or zero if there is none.
 
-    With `across_ranks`, the unknown classes are counted over the default process group.
+    A target of -1 is excluded. With `across_ranks`, the remaining ones are counted over the default
+    process group.
     """
     logits = logits.to(get_accumulator_dtype(logits))
     targets = targets[:, : logits.shape[1]].to(logits.dtype)
-    loss_mask = (states[:, : logits.shape[1]] == 0).to(logits.dtype)
+    loss_mask = ((states[:, : logits.shape[1]] == 0) & (targets != UNKNOWN)).to(logits.dtype)
     total = F.binary_cross_entropy_with_logits(logits, targets, loss_mask, reduction="sum")
     count = all_reduce_mean(loss_mask.sum()) if across_ranks else loss_mask.sum()
     return total / count.masked_fill(count == 0, 1)

@@ -2,11 +2,12 @@
 
 import errno
 import hashlib
+import json
 import logging
 import math
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 from mlkernels.recipes import distributed
 from mlkernels.recipes.backbone import call_model, preprocessing_for
-from mlkernels.recipes.data.files import hash_file
+from mlkernels.recipes.data.hashing import hash_files
 from mlkernels.recipes.data.labels import LabelledImages
 from mlkernels.recipes.data.sparse_labels import Labels, to_dense
 from mlkernels.recipes.data.temporary import (
@@ -97,8 +98,8 @@ def cache_features(
     directory = Path(directory)
     preprocessing = preprocessing or preprocessing_for(extractor)
     dataset = images.dataset(preprocessing)
-    key = distributed.run_on_rank_zero(lambda: _compute_key(extractor, images, preprocessing))
-    path = directory / f"{key}.npy"
+    key = hash_model(extractor, preprocessing).encode() + hash_files(images.paths.strings)
+    path = directory / f"{hashlib.sha256(key).hexdigest()[:32]}.npy"
     distributed.run_on_rank_zero(lambda: remove_stale_directories(directory))
     if not distributed.run_on_rank_zero(lambda: _validate_or_remove(path, len(images))):
         try:
@@ -115,14 +116,14 @@ def cache_features(
     return FeatureDataset(np.load(path, mmap_mode="r"), images.labels)
 
 
-def _compute_key(extractor: nn.Module, images: LabelledImages, preprocessing: Preprocessing) -> str:
-    model = f"{type(extractor).__bases__}{extractor}{preprocessing}"
-    digest = hashlib.sha256(f"{_CACHE_VERSION}{model}".encode())
-    for tensor in extractor.state_dict().values():
+def hash_model(model: nn.Module, preprocessing: Preprocessing) -> str:
+    """Return rank 0's hash of a model's layers and weights, and of its input's preprocessing."""
+    # Not a `repr`, which differs between the tuples of a new model and the lists of a loaded one.
+    description = json.dumps([_CACHE_VERSION, asdict(preprocessing)])
+    digest = hashlib.sha256(f"{description}{type(model).__bases__}{model}".encode())
+    for tensor in model.state_dict().values():
         digest.update(tensor.float().cpu().numpy().tobytes())
-    for path in images.paths.strings:
-        digest.update(hash_file(path))
-    return digest.hexdigest()[:32]
+    return distributed.run_on_rank_zero(digest.hexdigest)
 
 
 def _validate_or_remove(path: Path, row_count: int) -> bool:

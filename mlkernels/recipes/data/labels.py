@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlkernels.recipes.data.files import hash_file
+from mlkernels.recipes.data.hashing import hash_files
 from mlkernels.recipes.data.sparse_labels import (
     NEGATIVE,
     POSITIVE,
@@ -165,8 +165,7 @@ class LabelledImages:
         entries = labels.entries.sorted_indices()
         for array in (entries.indptr, entries.indices, entries.data, labels.count(UNKNOWN)):
             digest.update(array.astype(np.int64).tobytes())
-        for path in self.paths.strings:
-            digest.update(hash_file(path))
+        digest.update(hash_files(self.paths.strings))  # Every rank must take part.
         return digest.hexdigest()
 
     def dataset(self, transform: Transform) -> ImageDataset:

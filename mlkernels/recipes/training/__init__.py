@@ -1,4 +1,4 @@
-"""The training loop, the learning-rate search and cost measurement."""
+"""The training loop, the learning-rate search, and the pipeline behind `train` and `compare`."""
 
 from mlkernels.recipes.training.loop import fit, predict, train_step
 from mlkernels.recipes.training.search import search_lr, select_lr

@@ -30,6 +30,9 @@ class Settings:
         seed: Seeds the initial weights, the batch order and the held-out split.
         workers: Processes that decode images.
         device: The device to train on. By default, an accelerator if there is one.
+        mirror: Whether fine-tuning flips half of the images horizontally.
+        bit_depth: The significant bits of 16-bit images. By default it is detected.
+        max_folds: The most fifths of a small training set that are held out in turn for tuning.
     """
 
     epochs: int = 8
@@ -40,10 +43,13 @@ class Settings:
     seed: int = 0
     workers: int = 0
     device: torch.device = field(default_factory=get_default_device)
+    mirror: bool = False
+    bit_depth: int | None = None
+    max_folds: int = 5
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", torch.device(self.device))
-        for name in ("epochs", "batch_size", "lr", "backbone_lr"):
+        for name in ("epochs", "batch_size", "lr", "backbone_lr", "max_folds"):
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} must be positive and finite, got {value}")

@@ -2,11 +2,12 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import chain, compress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,34 +15,31 @@ from torch.optim import Optimizer
 from torch.utils.data import Dataset, Subset, default_collate
 
 from mlkernels.recipes import distributed
-from mlkernels.recipes.backbone import convert_to_extractor, preprocessing_for
-from mlkernels.recipes.data import FeatureDataset, LabelledImages, Task, cache_features, split
+from mlkernels.recipes.backbone import Backbone, convert_to_extractor, preprocessing_for
+from mlkernels.recipes.data import (
+    FeatureDataset,
+    LabelledImages,
+    Labels,
+    Task,
+    cache_features,
+    split,
+    split_folds,
+)
+from mlkernels.recipes.data.features import hash_model
 from mlkernels.recipes.errors import InputError
-from mlkernels.recipes.evaluation import score
 from mlkernels.recipes.heads.recipe import Recipe
-from mlkernels.recipes.images import Preprocessing
+from mlkernels.recipes.images import Preprocessing, detect_bit_depth
 from mlkernels.recipes.training.cost import Cost, measure_cost
 from mlkernels.recipes.training.loop import fit, predict
-from mlkernels.recipes.training.search import search_lr, select_stable_lr
 from mlkernels.recipes.training.settings import Settings
 
-_HELD_OUT_FRACTION = 0.2
-_MAX_HELD_OUT_IMAGES = 10_000  # Their logits are dense.
+MAX_LOGIT_COUNT = 2**25
+"""The maximum size of a dense matrix of held-out or validation logits: 134 MB."""
 
-
-@dataclass(frozen=True)
-class SearchResult:
-    """The outcome of a learning-rate search.
-
-    Attributes:
-        lr: The best learning rate.
-        scores: The held-out score of each learning rate tried.
-        logits: The held-out logits `[n, N]` at `lr`.
-    """
-
-    lr: float
-    scores: dict[float, float]
-    logits: Tensor
+_FOLD_COUNT = 5
+_MAX_HELD_OUT_IMAGES = 10_000
+# A small training set gets several folds, as long as a trial costs no more than one on this many.
+_TRIAL_IMAGE_COUNT = 1500
 
 
 class Trainer:
@@ -55,6 +53,9 @@ class Trainer:
         checkpoint_directory: If given, each training run is checkpointed there, and an identical
             later run resumes from its checkpoint.
         preprocessing: By default, that of `backbone`.
+        val_images: The user's validation set, which is never trained or tuned on.
+        fold_count: Hold out every image, in this many folds.
+        metadata: JSON data to save with the model.
     """
 
     def __init__(
@@ -64,43 +65,94 @@ class Trainer:
         settings: Settings,
         cache_directory: Path | str,
         checkpoint_directory: Path | None = None,
+        *,
         preprocessing: Preprocessing | None = None,
+        val_images: LabelledImages | None = None,
+        fold_count: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> None:
         self.backbone, self.images, self.settings = backbone, images, settings
         self.cache_directory, self.checkpoint_directory = cache_directory, checkpoint_directory
+        self.val_images, self.fold_count, self.metadata = val_images, fold_count, metadata or {}
         self.task = Task(images.class_names, images.class_counts(), images.multi_label)
-        self.preprocessing = preprocessing or preprocessing_for(backbone)
+        self._preprocessing = preprocessing or preprocessing_for(backbone)
         # By (id(images), pooled). The value keeps the images alive, so that the id stays unique.
         self._features: dict[tuple[int, bool], tuple[LabelledImages, FeatureDataset]] = {}
+        if images.multi_label and not images.sparse_labels.count(0).any():
+            raise InputError(
+                "No label is negative, so every class would be predicted for every image. Add "
+                "images that lack a class, or read fewer cells as unknown."
+            )
+
+    @classmethod
+    def from_backbone(
+        cls,
+        backbone: Backbone,
+        images: LabelledImages,
+        settings: Settings,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Self:
+        """Create the model that `backbone` describes. The other arguments are the constructor's."""
+        torch.manual_seed(settings.seed)  # The same backbone on all ranks, even if not pretrained.
+        description = {key: getattr(backbone, key) for key in ("name", "image_size")}
+        metadata = {"backbone": description | {"options": dict(backbone.options)}}
+        return cls(backbone.create(), images, settings, *args, metadata=metadata, **kwargs)
 
     @cached_property
-    def split_indices(self) -> tuple[list[int], list[int]]:
-        """Indices into the training set: those that trials train on, and the held-out ones."""
-        fraction = min(_HELD_OUT_FRACTION, _MAX_HELD_OUT_IMAGES / len(self.images))
-        indices, held_out = split(self.images, fraction, self.settings.seed)
-        if not held_out or not any(self.images.subset(held_out).class_counts()):
+    def preprocessing(self) -> Preprocessing:
+        """The preprocessing, with one bit depth for all 16-bit images of the data set."""
+        paths = chain(self.images.paths, self.val_images.paths if self.val_images else ())
+        bit_depth = self.settings.bit_depth or self._preprocessing.bit_depth
+        return replace(self._preprocessing, bit_depth=bit_depth or detect_bit_depth(paths))
+
+    @cached_property
+    def folds(self) -> list[tuple[list[int], list[int]]]:
+        """For each run of a trial, the indices that it trains on and those that it holds out."""
+        images, seed = self.images, self.settings.seed
+        if self.fold_count:
+            return split_folds(images, self.fold_count, seed)
+        fold_count = min(self.settings.max_folds, _TRIAL_IMAGE_COUNT // len(images))
+        if fold_count < 2 or self.settings.finetune:
+            max_count = min(_MAX_HELD_OUT_IMAGES, MAX_LOGIT_COUNT / self.task.num_classes)
+            folds = [split(images, min(1 / _FOLD_COUNT, max_count / len(images)), seed)]
+        else:
+            folds = split_folds(images, _FOLD_COUNT, seed)[:fold_count]
+        if not images.multi_label:  # No model can predict a class that it was not trained on.
+            for index, (indices, held_out) in enumerate(folds):
+                labels = images.targets
+                is_untrained = ~torch.isin(labels[held_out], labels[indices])
+                returned = set(compress(held_out, is_untrained.tolist()))
+                folds[index] = sorted({*indices, *returned}), sorted({*held_out} - returned)
+        return [fold for fold in folds if all(fold)]
+
+    @cached_property
+    def held_out_indices(self) -> list[int]:
+        """The held-out indices of all folds, in the order of the rows of `run_trial`."""
+        return [index for _, held_out in self.folds for index in held_out]
+
+    @cached_property
+    def held_out_labels(self) -> Labels:
+        """The labels of `held_out_indices`."""
+        return self.images.subset(self.held_out_indices).labels
+
+    def can_tune(self, recipes: Sequence[Recipe]) -> bool:
+        """Return whether images can be held out, and raise if not and `recipes` need a search."""
+        counts = self.images.subset(self.held_out_indices).class_counts()
+        if any(counts) and all(len(self.images) >= r.min_tuning_images for r in recipes):
+            return True
+        if self.settings.lr is None and any(recipe.lr for recipe in recipes):
             raise InputError(
                 f"{len(self.images)} training images are too few to hold out labeled ones for "
-                "tuning. Add images or, with `mlkernels compare`, give --lr."
+                "tuning. Add images, or give --lr."
             )
-        return indices, held_out
+        return False
 
-    @cached_property
-    def held_out_targets(self) -> Tensor:
-        """The targets of the held-out training images, `[n]` or `[n, N]`."""
-        return self.images.subset(self.split_indices[1]).targets
-
-    def validate_recipe(self, recipe: Recipe) -> None:
-        """Raise `InputError` if `recipe` cannot train on these labels, backbone and settings."""
-        if not (recipe.multi_label if self.task.multi_label else recipe.single_label):
-            raise InputError(f"{recipe.name} does not support {self.task.label_type} data")
-        if recipe.needs_finetuning and not self.settings.finetune:
-            raise InputError(f"{recipe.name} cannot train on a frozen backbone: add --finetune")
-        try:
-            self.build_model(recipe)
-        except (TypeError, ValueError) as error:
-            architecture = getattr(self.backbone, "pretrained_cfg", {}).get("architecture")
-            raise InputError(f"{recipe.name} on {architecture}: {error}") from error
+    def validate_recipes(self, recipes: Sequence[Recipe]) -> None:
+        """Raise `InputError` if one of `recipes` cannot train on this data, backbone and budget."""
+        for recipe in recipes:
+            self._validate_recipe(recipe)
+        self.can_tune(recipes)
 
     def get_features(self, images: LabelledImages, pooled: bool) -> FeatureDataset:
         """Return the frozen backbone's features of `images`, computing them on first use."""
@@ -119,29 +171,31 @@ class Trainer:
         return self._features[key][1]
 
     def train(
-        self, recipe: Recipe, lr: float, *, hold_out: bool = False
+        self, recipe: Recipe, lr: float | None, indices: Sequence[int] | None = None
     ) -> tuple[nn.Module, list[float]]:
         """Train a new head, or a new model if fine-tuning, and return it with each step's loss.
 
         Args:
             recipe: What to train.
-            lr: The head's peak learning rate.
-            hold_out: Exclude the held-out images.
+            lr: The head's peak learning rate, or None to call `recipe.fit_head`.
+            indices: The training images to use. By default, all.
         """
-        indices = self.split_indices[0] if hold_out else None
         dataset = self._get_dataset(recipe, self.images, indices, augment=True)
-        module, optimizer = self._build_module_and_optimizer(recipe, lr)
+        module = self._build_module(recipe)
+        if lr is None:
+            recipe.fit_head(module, dataset, self.settings)
+            return module, []
         losses = fit(
             module,
             dataset,
             recipe.loss,
-            optimizer,
+            self._build_optimizer(recipe, module, lr),
             epochs=self.settings.epochs,
             batch_size=self.settings.batch_size,
             seed=self.settings.seed,
             workers=self._loader_workers,
-            description=f"{recipe.name}, trying lr {lr:g}" if hold_out else recipe.name,
-            checkpoint_path=self._get_checkpoint_path(recipe, lr, hold_out),
+            description=recipe.name if indices is None else f"{recipe.name}, trying lr {lr:g}",
+            checkpoint_path=self._get_checkpoint_path(recipe, lr, indices),
         )
         return module, losses
 
@@ -161,30 +215,17 @@ class Trainer:
             description="Scoring",
         )
 
-    def run_trial(self, recipe: Recipe, lr: float) -> Tensor:
-        """Train without the held-out images, and return the logits `[n, N]` on them."""
-        module, _ = self.train(recipe, lr, hold_out=True)
-        return self.predict(recipe, module, self.images, self.split_indices[1])
+    def run_trial(self, recipe: Recipe, lr: float | None) -> Tensor:
+        """Train on each of `folds`, and return the logits `[n, N]` of `held_out_indices`."""
+        logits = [
+            self.predict(recipe, self.train(recipe, lr, indices)[0], self.images, held_out)
+            for indices, held_out in self.folds
+        ]
+        return torch.cat(logits) if len(logits) > 1 else logits[0]
 
-    def search(
-        self, recipe: Recipe, compute_score: Callable[[Tensor], float] | None = None
-    ) -> SearchResult:
-        """Search the learning rate that maximizes `compute_score(held_out_logits)`.
-
-        The default score is the metric that `recipe.tuned_for` names.
-        """
-        logits: dict[float, Tensor] = {}
-
-        def score_lr(lr: float) -> float:
-            logits[lr] = self.run_trial(recipe, lr)
-            if compute_score:
-                return compute_score(logits[lr])
-            metrics = score(logits[lr], self.held_out_targets)
-            return metrics[recipe.tuned_for or next(iter(metrics))]
-
-        scores = search_lr(score_lr, recipe.lr)
-        lr = select_stable_lr(scores)
-        return SearchResult(lr, scores, logits[lr])
+    def build_head(self, recipe: Recipe) -> nn.Module:
+        """Return the untrained head of `build_model`."""
+        return recipe.head_of(self.build_model(recipe))
 
     def build_model(self, recipe: Recipe) -> nn.Module:
         """Return a copy of the backbone with an untrained head of `recipe`."""
@@ -201,11 +242,23 @@ class Trainer:
     def measure_cost(self, recipe: Recipe, lr: float) -> Cost:
         """Measure a training step of a new module on this rank's shard of one batch."""
         dataset = self._get_dataset(recipe, self.images, augment=True)
-        module, optimizer = self._build_module_and_optimizer(recipe, lr)
+        module = self._build_module(recipe)
+        optimizer = self._build_optimizer(recipe, module, lr)
         batch_size = min(self.settings.batch_size, len(self.images))
         shard = range(0, batch_size, distributed.get_world_size())
         inputs, targets = default_collate([dataset[index] for index in shard])
         return measure_cost(module, inputs, targets, recipe.loss, optimizer)
+
+    def _validate_recipe(self, recipe: Recipe) -> None:
+        if not (recipe.multi_label if self.task.multi_label else recipe.single_label):
+            raise InputError(f"{recipe.name} does not support {self.task.label_type} data")
+        if recipe.needs_finetuning and not self.settings.finetune:
+            raise InputError(f"{recipe.name} cannot train on a frozen backbone: add --finetune")
+        try:
+            self.build_model(recipe)
+        except (TypeError, ValueError) as error:
+            architecture = getattr(self.backbone, "pretrained_cfg", {}).get("architecture")
+            raise InputError(f"{recipe.name} on {architecture}: {error}") from error
 
     def _get_dataset(
         self,
@@ -219,44 +272,40 @@ class Trainer:
             dataset = self.get_features(images, recipe.pooled)
         else:
             dataset = images.dataset(
-                self.preprocessing.augmented() if augment else self.preprocessing
+                self.preprocessing.augmented(mirror=self.settings.mirror)
+                if augment
+                else self.preprocessing
             )
         return dataset if indices is None else Subset(dataset, indices)
 
-    def _build_module_and_optimizer(self, recipe: Recipe, lr: float) -> tuple[nn.Module, Optimizer]:
+    def _build_module(self, recipe: Recipe) -> nn.Module:
+        features = None if self.settings.finetune else self.get_features(self.images, recipe.pooled)
         # DDP broadcasts rank 0's weights; dropout and augmentation must differ between ranks.
         torch.manual_seed(self.settings.seed + distributed.get_rank())
-        if self.settings.finetune:
-            module = self.build_model(recipe)
-            head = recipe.head_of(module)
-        else:
-            in_features = self.get_features(self.images, recipe.pooled).width
-            module = head = recipe.head(in_features, self.task)
-        module.to(self.settings.device)
+        module = recipe.head(features.width, self.task) if features else self.build_model(recipe)
+        return module.to(self.settings.device)
+
+    def _build_optimizer(self, recipe: Recipe, module: nn.Module, lr: float) -> Optimizer:
+        head = recipe.head_of(module) if self.settings.finetune else module
         groups = recipe.param_groups(head, lr)
         head_parameters = set(head.parameters())
         if backbone_parameters := [p for p in module.parameters() if p not in head_parameters]:
             groups.append({"params": backbone_parameters, "lr": self.settings.backbone_lr})
-        return module, recipe.optimizer(groups)
+        return recipe.optimizer(groups)
 
-    def _get_checkpoint_path(self, recipe: Recipe, lr: float, hold_out: bool) -> Path | None:
+    def _get_checkpoint_path(
+        self, recipe: Recipe, lr: float, indices: Sequence[int] | None
+    ) -> Path | None:
         """Name the checkpoint by everything that decides the result, so a stale one is not read."""
         if self.checkpoint_directory is None:
             return None
         settings = replace(self.settings, lr=lr, workers=0, device=torch.device("cpu"))
-        key = f"{self._input_digest} {settings} {recipe} {hold_out}"
+        key = f"{self._input_digest} {settings} {recipe} {indices}"
         return self.checkpoint_directory / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.pt"
 
     @cached_property
     def _input_digest(self) -> str:
-        return distributed.run_on_rank_zero(self._compute_input_digest)
-
-    def _compute_input_digest(self) -> str:
-        digest = hashlib.sha256(f"{self.backbone} {self.preprocessing}".encode())
-        for tensor in self.backbone.state_dict().values():
-            digest.update(tensor.float().cpu().numpy().tobytes())
-        digest.update(self.images.compute_digest().encode())
-        return digest.hexdigest()
+        return hash_model(self.backbone, self.preprocessing) + self.images.compute_digest()
 
     @property
     def _loader_workers(self) -> int:

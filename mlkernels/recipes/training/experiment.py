@@ -1,18 +1,18 @@
 """Training and scoring one head at a time, on equal terms."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from mlkernels.recipes.backbone import Backbone
 from mlkernels.recipes.data import Data, FeatureDataset
-from mlkernels.recipes.evaluation import fit_thresholds, score
 from mlkernels.recipes.heads.recipe import Recipe
 from mlkernels.recipes.inference.classifier import Classifier
 from mlkernels.recipes.training import Settings
 from mlkernels.recipes.training.cost import Cost
+from mlkernels.recipes.training.pipeline import MODEL_COLUMN, PipelineOptions, run_pipeline
 from mlkernels.recipes.training.trainer import Trainer
 
 
@@ -23,12 +23,13 @@ class Result:
     Attributes:
         recipe: What was trained.
         classifier: The trained model.
-        logits: Its validation logits `[n, N]`.
+        logits: Its calibrated validation logits `[n, N]`.
         metrics: The result of `score` on them.
         cost: The cost of a training step.
         losses: The loss of each step.
-        lr: The head's learning rate.
+        lr: The head's learning rate; 0 for a head that has none.
         lr_scores: The held-out score of each learning rate tried; empty without a search.
+        latency_ms: The time to predict one image with the backbone, which `compare` measures.
     """
 
     recipe: Recipe
@@ -39,6 +40,7 @@ class Result:
     losses: list[float]
     lr: float
     lr_scores: dict[float, float]
+    latency_ms: float = math.nan
 
 
 class Experiment:
@@ -55,25 +57,26 @@ class Experiment:
         self, data: Data, backbone: Backbone, settings: Settings, cache: Path | str
     ) -> None:
         self.data, self.backbone, self.settings = data, backbone, settings
-        torch.manual_seed(settings.seed)  # The same backbone on all ranks, even if not pretrained.
-        self.trainer = Trainer(backbone.create(), data.train, settings, cache)
+        self.trainer = Trainer.from_backbone(
+            backbone, data.train, settings, cache, val_images=data.val
+        )
         self.task = self.trainer.task
 
     def run(self, recipe: Recipe) -> Result:
-        """Search the learning rate of `recipe` unless the settings give one, train, and score."""
-        trainer, lr, lr_scores, thresholds = self.trainer, self.settings.lr, {}, None
-        if lr is None:
-            search = trainer.search(recipe)
-            lr, lr_scores = search.lr, search.scores
-            if self.task.multi_label and search.logits.isfinite().all():
-                thresholds = fit_thresholds(search.logits, trainer.held_out_targets).tolist()
-        module, losses = trainer.train(recipe, lr)
-        logits = trainer.predict(recipe, module, self.data.val)
-        model = trainer.assemble_model(recipe, module)
-        classifier = Classifier(model, self.task, trainer.preprocessing, thresholds)
-        metrics = score(logits, self.data.val.targets)
-        cost = trainer.measure_cost(recipe, lr)
-        return Result(recipe, classifier, logits, metrics, cost, losses, lr, lr_scores)
+        """Tune, train and score `recipe` as `train_classifier` does, without logit adjustment."""
+        self.trainer.validate_recipes([recipe])
+        result = run_pipeline(self.trainer, [recipe], PipelineOptions(keep_val_logits=True))
+        lr = result.classifier.training_summary["learning_rates"][recipe.name]
+        return Result(
+            recipe,
+            result.classifier,
+            result.blends[MODEL_COLUMN].combine_logits(result.val_logits),
+            result.metrics[MODEL_COLUMN],
+            self.trainer.measure_cost(recipe, lr or 0.0),
+            result.losses[recipe.name],
+            lr or 0.0,
+            result.lr_scores.get(recipe.name, {}),
+        )
 
     def features(self, pooled: bool = False) -> tuple[FeatureDataset, FeatureDataset]:
         """Return the frozen backbone's features of the training set and of the validation set.

@@ -37,9 +37,8 @@ class GroupRecipe(Recipe):
 
     own_loss = True
 
-    @property
-    def name(self) -> str:
-        return " and ".join(recipe.name for recipe in self.recipes)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", " and ".join(recipe.name for recipe in self.recipes))
 
     def head(self, in_features: int, task: Task) -> nn.Module:
         return HeadGroup(self.recipes, in_features, task)
@@ -47,3 +46,17 @@ class GroupRecipe(Recipe):
     def param_groups(self, head: Any, lr: float) -> ParamGroups:
         members = zip(self.recipes, head.heads, self.lrs, strict=True)
         return [g for recipe, module, rate in members for g in recipe.param_groups(module, rate)]
+
+
+def split_logits(recipe: Recipe, logits: Tensor) -> dict[str, Tensor]:
+    """Return the logits `[n, N]` of each head that `recipe` trains, by name."""
+    if isinstance(recipe, GroupRecipe):
+        return {member.name: logits[:, index] for index, member in enumerate(recipe.recipes)}
+    return {recipe.name: logits}
+
+
+def split_heads(recipe: Recipe, head: Any) -> dict[str, nn.Module]:
+    """Return each head that `recipe` trains, by name."""
+    if isinstance(recipe, GroupRecipe):
+        return dict(zip((member.name for member in recipe.recipes), head.heads, strict=True))
+    return {recipe.name: head}

@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 from rich.table import Table
 
 from mlkernels.recipes import distributed
-from mlkernels.recipes.comparison.experiment import Experiment, Result
 from mlkernels.recipes.evaluation import class_scores
 from mlkernels.recipes.tables import build_table, format_cell
+from mlkernels.recipes.training.experiment import Experiment, Result
 from mlkernels.viz.drawing import escape_mathtext
 
 
@@ -56,8 +56,8 @@ class Report:
     def plot_results(self) -> Figure:
         """Return a bar chart of the first metric and of the costs."""
         heads = [_summarize_result(result) for result in self.results.values()]
-        headings = [next(iter(heads[0])), *list(heads[0])[-3:]]
-        figure = Figure((11, 1.4 + 0.45 * len(heads)), layout="constrained")
+        headings = [next(iter(heads[0])), *list(heads[0])[-4:]]
+        figure = Figure((13, 1.4 + 0.45 * len(heads)), layout="constrained")
         figure.suptitle(escape_mathtext(self.title), fontsize="medium")
         subplots = figure.subplots(1, len(headings), sharey=True)
         for axes, heading in zip(subplots, headings, strict=True):
@@ -83,12 +83,13 @@ class Report:
             "heads": {
                 name: {
                     "metrics": result.metrics,
+                    "latency_ms": result.latency_ms,
                     **asdict(result.cost),
                     "options": asdict(result.recipe),
                     "lr": result.lr,
                     "lr_scores": result.lr_scores,
                     "class_scores": class_scores(
-                        result.logits, experiment.data.val.targets
+                        result.logits, experiment.data.val.labels
                     ).tolist(),
                     "losses": result.losses,
                 }
@@ -117,7 +118,7 @@ class Report:
 def _summarize_result(result: Result) -> dict[str, float]:
     cost = result.cost
     costs = {"step ms": cost.step_ms, "memory MB": cost.memory_mb, "parameters": cost.parameters}
-    return result.metrics | costs
+    return result.metrics | {"latency ms": result.latency_ms} | costs
 
 
 def _describe_hardware(device: torch.device) -> str:
