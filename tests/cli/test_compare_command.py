@@ -25,7 +25,8 @@ def test_help_lists_the_heads(capsys):
 def test_demo_exceeds_chance(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(demo.write_scenes, "__defaults__", (400, 100))
     monkeypatch.setattr(demo.pretrain_backbone, "__defaults__", (3,))
-    options = "--epochs 3 --max-folds 1 --lr 0.01 --set ml-decoder.embed_dim=32 --set ml-decoder.ffn_dim=32"
+    options = "--epochs 3 --lr 0.01 --set ml-decoder.embed_dim=32 --set ml-decoder.ffn_dim=32"
+    options += " --max-folds 1"
     assert main(["compare", *options.split(), "--out", str(tmp_path / "run")]) == 0
 
     linear, decoder = (head["metrics"]["mAP"] for head in load_results(tmp_path / "run").values())
