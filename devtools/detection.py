@@ -1,18 +1,4 @@
-"""Sample inputs and textbook box formulas for the detection ops."""
-
-import torch
-
-
-def make_detection_inputs(random, L, B, Q, C, M, class_count):
-    """Return logits, boxes and padded targets whose padding is invalid."""
-    logits = random(L, B, Q, C)
-    device = logits.device
-    counts = (M - 2 * torch.arange(B, device=device)) % (M + 1)
-    is_padding = torch.arange(M, device=device) >= counts[:, None]
-    labels = torch.randint(class_count, (B, M), device=device).masked_fill(is_padding, -100)
-    target_boxes = 0.1 + 0.8 * torch.rand(B, M, 4, device=device)
-    target_boxes = target_boxes.masked_fill(is_padding[..., None], torch.nan)
-    return logits, random(L, B, Q, 4).sigmoid(), (labels, target_boxes, counts)
+"""Textbook box formulas for the detection ops."""
 
 
 def compute_iou_and_giou(a, b):

@@ -1,40 +1,14 @@
 """Running an op on seeded inputs, and bounding its error against a naive float64 form."""
 
-from dataclasses import dataclass, field
-
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from devtools import DEVICE
 from mlkernels import use_backend
+from mlkernels.ops.samples import map_floating_point
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 FLOAT32_TOLERANCE = 2e-5
-
-
-@dataclass
-class SampleInput:
-    """An op's arguments. The floating-point tensors in `args` are differentiated."""
-
-    args: tuple
-    kwargs: dict = field(default_factory=dict)
-
-    @property
-    def inputs(self):
-        """The floating-point tensors in `args`."""
-        return [t for t in tree_leaves(self.args) if torch.is_tensor(t) and t.is_floating_point()]
-
-    def map(self, transform):
-        """Return a copy with `transform` applied to each of `inputs`."""
-        return SampleInput(_map_floating_point(transform, self.args), self.kwargs)
-
-    def with_requires_grad(self, dtype=None):
-        """Return a copy whose `inputs` are new autograd leaves, optionally cast to `dtype`."""
-        return self.map(lambda t: t.detach().to(dtype or t.dtype).requires_grad_())
-
-    def __call__(self, function):
-        return function(*self.args, **self.kwargs)
 
 
 class RoundingMode(TorchDispatchMode):
@@ -51,7 +25,7 @@ class RoundingMode(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if func.is_view or func._schema.is_mutable:
             return result
-        return _map_floating_point(self._round, result)
+        return map_floating_point(self._round, result)
 
     def _round(self, tensor):
         mantissa, exponent = torch.frexp(tensor)
@@ -105,10 +79,6 @@ def assert_accurate(op, naive, sample):
                 tolerance = max(tolerance, 2 * baseline_error, torch.finfo(dtype).eps * magnitude)
         error = _get_max_abs(actual_result - expected_result)
         assert error <= tolerance, f"result {index}: error {error:.3g} > tolerance {tolerance:.3g}"
-
-
-def _map_floating_point(transform, tree):
-    return tree_map_only(torch.Tensor, lambda t: transform(t) if t.is_floating_point() else t, tree)
 
 
 def _get_max_abs(tensor):

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from devtools import DEVICE, ON_GPU
+from mlkernels import ops
 from mlkernels.backends import selection, tuning
 from mlkernels.backends.tuning_table import TuningTable
 from mlkernels.cli import tune
@@ -16,13 +17,14 @@ from mlkernels.cli.tune.precompile import precompile
 from mlkernels.cli.tune.search import Tuner
 from mlkernels.cli.tune.timing import Timing
 from mlkernels.cli.tune.workloads import WORKLOADS, Workload
+from mlkernels.ops.samples import SAMPLE_BUILDERS, SampleInput
 from tests.harness import backend_context
 
 TYPICAL_WORKLOADS = {workload.op: workload for workload in reversed(WORKLOADS)}
 TINY_SIZES = {
-    "add_layer_norm": (3, 16),
+    "add_layer_norm": (3, 1, 16),
     "asymmetric_loss": (2, 9),
-    "attention_rollout": (1, 1, 5, 16),
+    "attention_rollout": (1, 3, 1, 5, 16),
     "expert_aggregate": (2, 2, 5, 16),
     "expert_loss": (3, 2, 5),
     "group_linear": (2, 2, 5, 16),
@@ -55,18 +57,16 @@ def fake_op(monkeypatch):
     op = SimpleNamespace(timings={}, factors={}, last=None)
     monkeypatch.setitem(selection.OP_REGISTRY, "fake", selection.OpSpec(("triton",)))
 
-    def build(random, size):
-        x = random(size)
+    def run_op(x):
+        request = selection.get_requested_backend()
+        op.last = selection.select_backend("fake", request, x.device, x.dtype, None, (len(x),))
+        if op.last == "triton":
+            candidates = [Config(16), Config(32), Config(64)]
+            op.last = tuning.select_config("kernel", x, (len(x),), candidates).block
+        return x * op.factors.get(op.last, 1)
 
-        def forward(p):
-            request = selection.get_requested_backend()
-            op.last = selection.select_backend("fake", request, x.device, x.dtype, None, (size,))
-            if op.last == "triton":
-                candidates = [Config(16), Config(32), Config(64)]
-                op.last = tuning.select_config("kernel", x, (size,), candidates).block
-            return x * op.factors.get(op.last, 1)
-
-        return forward
+    monkeypatch.setattr(ops, "fake", run_op, raising=False)
+    monkeypatch.setitem(SAMPLE_BUILDERS, "fake", lambda random, size: SampleInput((random(size),)))
 
     def measure(call):
         call()
@@ -74,7 +74,7 @@ def fake_op(monkeypatch):
         return timing and Timing(*timing)
 
     op.tuner = Tuner(DEVICE, measure)
-    op.tune = lambda size=8: op.tuner.tune(Workload("fake", build, (size,)), torch.float32)
+    op.tune = lambda size=8: op.tuner.tune(Workload("fake", (size,)), torch.float32)
     return op
 
 

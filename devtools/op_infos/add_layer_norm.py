@@ -1,5 +1,3 @@
-from devtools.sample_inputs import SampleInput
-
 EDGE_CASES = [
     {"B": 0},
     {"B": 0, "residual": 1},
@@ -21,9 +19,3 @@ def naive(x, residual, weight, bias, eps=1e-5, dropout_p=0.0, factor=1.0):
     summed = residual + x * factor
     centered = summed - summed.mean(-1, keepdim=True)
     return centered / (centered.square().mean(-1, keepdim=True) + eps).sqrt() * weight + bias
-
-
-def make(random, B=3, G=4, D=24, residual=0, p=0.0):
-    shape = [(B, G, D), (G, D), (1, G, D)][residual]
-    args = random(B, G, D), random(*shape), random(D), random(D)
-    return SampleInput(args, {"eps": 1e-2, "dropout_p": p})

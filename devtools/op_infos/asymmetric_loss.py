@@ -1,7 +1,5 @@
 import torch
 
-from devtools.sample_inputs import SampleInput
-
 EDGE_CASES = [
     {"B": 0},
     {"B": 1, "N": 1},
@@ -54,27 +52,3 @@ def naive(
     loss = -log_likelihood * focal_weight * weight * loss_mask
     divisors = {"sum": 1, "batchmean": max(len(x), 1), "mean": loss_mask.sum().clamp(min=1)}
     return loss if reduction == "none" else loss.sum() / divisors[reduction]
-
-
-def make(random, B=3, N=37, labels="float", weighted=False, reduction="none", **options):
-    logits = random(B, N)
-    options["reduction"] = reduction
-    if weighted:
-        options["weight"], options["pos_weight"] = torch.rand(2, N, device=logits.device) + 0.5
-    if labels == "ids":  # With padding and a repeat.
-        ids = torch.randint(-1, N, (B, 4), device=logits.device)
-        options["positives"] = torch.cat([ids, ids[:, :1], torch.full_like(ids[:, :1], -1)], 1)
-        return SampleInput((logits,), options)
-    uniform = torch.rand(B, N, device=logits.device)
-    is_positive = uniform < 0.2
-    if labels == "partial":
-        options |= {"targets": is_positive.long() - (uniform > 0.7).long(), "ignore_index": -1}
-    else:
-        targets = {
-            "float": is_positive.float(),
-            "int": is_positive.long(),
-            "bool": is_positive,
-            "soft": uniform * is_positive,
-        }
-        options["targets"] = targets[labels]
-    return SampleInput((logits,), options)

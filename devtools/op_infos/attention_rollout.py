@@ -1,8 +1,6 @@
-"""Sample inputs and the naive form of `attention_rollout`."""
+"""Test sizes and the naive form of `attention_rollout`."""
 
 import torch
-
-from devtools.sample_inputs import SampleInput
 
 EDGE_CASES = [
     {"B": 0},
@@ -36,18 +34,3 @@ def naive(queries, keys, lse=None, scale=None, row=0, heads="each", residual=0.0
         product = ((1 - residual) * attention + residual * identity) @ product
     rows = product[..., row, :].detach()
     return rows.mean(-2) if isinstance(row, slice) else rows
-
-
-def compute_lse(queries, keys):
-    """Return each layer's logsumexp in float32, at the default scale."""
-    return [
-        (q.double() @ k.double().mT * q.shape[3] ** -0.5).logsumexp(-1).float()
-        for q, k in zip(queries, keys, strict=True)
-    ]
-
-
-def make(random, B=3, L=2, H=2, T=7, d=12, mean=False, has_lse=False, **options):
-    queries, keys = ([random(B, H, T, d) for _ in range(L)] for _ in range(2))
-    if has_lse:
-        options["lse"] = compute_lse(queries, keys)
-    return SampleInput((queries, keys), {"heads": "mean" if mean else "each", **options})

@@ -1,8 +1,6 @@
-"""Sample inputs and a naive definition of `expert_aggregate`."""
+"""Test sizes and the naive form of `expert_aggregate`."""
 
 import torch
-
-from devtools.sample_inputs import SampleInput
 
 EDGE_CASES = [
     {"B": 0},
@@ -27,8 +25,3 @@ def naive(features, weight, bias, scale, starts):
         for c in range(weight.shape[1])
     ]
     return torch.stack(columns, 1)
-
-
-def make(random, B=3, E=3, N=20, D=24, starts=None):
-    tensors = random(B, E, D), random(E, N, D), random(E, N), random(E, N)
-    return SampleInput(tensors, {"starts": starts or tuple(e * N // E for e in range(E))})

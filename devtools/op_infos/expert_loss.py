@@ -1,8 +1,6 @@
-"""Sample inputs and a naive definition of `expert_loss`."""
+"""Test sizes and the naive form of `expert_loss`."""
 
 import torch
-
-from devtools.sample_inputs import SampleInput
 
 EDGE_CASES = [
     {"B": 0},
@@ -41,20 +39,3 @@ def naive(logits, targets, starts):
                 losses = losses + weights * (z[:, :start] ** 2).mean(1)
             loss = loss + losses.sum() / weights.sum()
     return loss
-
-
-def make(random, B=3, E=3, N=20, labels="ids", starts=None):
-    logits = random(B, E, N)
-    ids = torch.randint(N, (B,), device=logits.device)
-    ids[:1] = N - 1
-    if labels in ("ids", "int32", "head"):
-        targets = {"ids": ids, "int32": ids.int(), "head": ids % 2}[labels]
-    else:
-        one_hot = ids[:, None] == torch.arange(N, device=ids.device)
-        soft = {
-            "mixed": 0.3 * one_hot + 0.7 * one_hot.roll(1, 0),
-            "smooth": 0.9 * one_hot + 0.1 / N,
-        }
-        targets = soft.get(labels, one_hot)
-    starts = starts or tuple(e * N // E for e in range(E))
-    return SampleInput((logits,), {"targets": targets, "starts": starts})

@@ -1,7 +1,5 @@
 import torch
 
-from devtools.sample_inputs import SampleInput
-
 EDGE_CASES = [
     {"B": 0},
     {"B": 1, "G": 1, "N": 1, "D": 1},
@@ -29,9 +27,3 @@ def naive(h, weight, bias, group_size=None):
     size = group_size or -(-len(weight) // h.shape[1])
     logits = (h[:, torch.arange(len(weight)) // size] * weight).sum(-1)
     return logits if bias is None else logits + bias
-
-
-def make(random, B=3, G=3, N=20, D=24, bias=True, group_size=None):
-    return SampleInput(
-        (random(B, G, D), random(N, D), random(N) if bias else None), {"group_size": group_size}
-    )

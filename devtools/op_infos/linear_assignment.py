@@ -1,8 +1,6 @@
 import torch
 from scipy.optimize import linear_sum_assignment
 
-from devtools.sample_inputs import SampleInput
-
 EDGE_CASES = [
     {"B": 0},
     {"Q": 0},
@@ -30,17 +28,3 @@ def naive(cost, counts=None):
         rows, columns = linear_sum_assignment(matrix[:, :count].numpy())
         match[b, rows] = torch.from_numpy(columns)
     return match.to(cost.device)
-
-
-def make(random, B=3, Q=7, M=5, ragged=True):
-    """Rounding to half precision makes ties, so one matching is given a much lower cost.
-
-    tests/ops/test_linear_assignment.py has the difficult matrices, and compares total costs.
-    """
-    cost = random(B, M, Q).mT
-    counts = torch.randint(0 if ragged else M, M + 1, (B,), device=cost.device)
-    if cost.numel() < 2**20:
-        rows, columns = (torch.arange(n, device=cost.device) for n in (Q, M))
-        optimal_column = (3 - rows[:, None]) % counts.clamp(min=max(Q, 1))[:, None, None]
-        cost = cost - 10 * (optimal_column == columns).to(cost.dtype)
-    return SampleInput((cost, counts if ragged else None))

@@ -1,7 +1,6 @@
-"""Sample inputs and the naive form of `matching_cost`."""
+"""Test sizes and the naive form of `matching_cost`."""
 
-from devtools.detection import compute_iou_and_giou, make_detection_inputs
-from devtools.sample_inputs import SampleInput
+from devtools.detection import compute_iou_and_giou
 
 EDGE_CASES = [
     {"B": 0},
@@ -35,9 +34,3 @@ def naive(logits, boxes, targets, groups, use_softmax, class_cost=1, alpha=0.25,
             + 2 * (1 - compute_iou_and_giou(predicted, expected)[1])
         )
     return cost.unflatten(2, (groups, Q // groups))
-
-
-def make(random, L=2, B=3, Q=6, C=5, M=4, groups=1, use_softmax=True, **options):
-    logits, boxes, targets = make_detection_inputs(random, L, B, Q, C, M, C)
-    options |= {"targets": targets, "groups": groups, "use_softmax": bool(use_softmax)}
-    return SampleInput((logits, boxes), options)

@@ -1,7 +1,3 @@
-import torch
-
-from devtools.sample_inputs import SampleInput
-
 EDGE_CASES = [
     {"B": 0},
     {"B": 1, "G": 1, "S": 1, "H": 1, "d": 1},
@@ -25,12 +21,3 @@ def naive(q, k, v, mask=None, dropout_p=0.0, factor=1.0):
         weights = weights * mask[:, None, :, None]
     weights = weights / weights.sum(2, keepdim=True).clamp(min=1e-100)
     return ((weights * factor)[..., None] * v[:, None]).sum(2)
-
-
-def make(random, B=3, G=5, S=7, H=2, d=12, masked=False, p=0.0):
-    q, mask = random(G, H, d), None
-    if masked:  # The first sample has no real token, and the last has only its final one.
-        mask = torch.rand(B, S, device=q.device) < 0.6
-        mask[-1] = torch.arange(S, device=q.device) == S - 1
-        mask[0] = False
-    return SampleInput((q, random(B, S, H, d), random(B, S, H, d)), {"mask": mask, "dropout_p": p})

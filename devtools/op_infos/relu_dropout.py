@@ -1,5 +1,3 @@
-from devtools.sample_inputs import SampleInput
-
 EDGE_CASES = [{"B": 0}, {"B": 1, "D": 1}, {"D": 2049}]
 RANGES = {"B": (1, 9), "D": (1, 700)}
 WORKLOADS = [{"B": 64 * 197, "D": 2048, "p": 0.1}]
@@ -9,7 +7,3 @@ BATCHED = [0]
 
 def naive(x, p, factor=1.0):
     return x * (x > 0) * factor
-
-
-def make(random, B=3, D=50, p=0.0):
-    return SampleInput((random(B, D),), {"p": p})

@@ -1,9 +1,8 @@
-"""Sample inputs and the naive form of `set_loss`."""
+"""Test sizes and the naive form of `set_loss`."""
 
 import torch
 
-from devtools.detection import compute_iou_and_giou, make_detection_inputs
-from devtools.sample_inputs import SampleInput
+from devtools.detection import compute_iou_and_giou
 
 ALPHA_GAMMA = {
     "softmax": (None, None),
@@ -77,19 +76,3 @@ def _compute_sigmoid_losses(x, y, q, classification, alpha, gamma):
         positive = y * (p.detach() ** alpha * q ** (1 - alpha)).clamp(min=0.01)
         negative = y - positive + p**gamma * (1 - y)
     return -positive * p.log() - negative * (1 - p).log()
-
-
-def make(random, L=2, B=3, Q=6, C=5, M=4, loss_index=1, has_box_match=False, **options):
-    logits, boxes, targets = make_detection_inputs(random, L, B, Q, C, M, C - 1)
-    counts = targets[2][:, None]
-
-    def sample_match(*shape):
-        return torch.randint(1, 2**20, shape, device=counts.device) % (counts + 1) - 1
-
-    options |= {
-        "targets": targets,
-        "match": sample_match(L, B, Q),
-        "box_match": sample_match(B, Q) if has_box_match else None,
-        "classification": list(ALPHA_GAMMA)[loss_index],
-    }
-    return SampleInput((logits, boxes), options)

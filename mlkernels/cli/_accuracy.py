@@ -1,17 +1,22 @@
 """Comparison of a backend with the float64 reference, for `check` and `tune`."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
+from mlkernels import ops
 from mlkernels.backends import use_backend
+from mlkernels.backends.triton import allows_tf32
+from mlkernels.ops.samples import SampleInput
 
-# Calls an op. It creates each floating-point input with the `random(*shape)` that it receives.
-type OpCall = Callable[[Callable[..., Tensor]], Tensor]
-
-# The maximum error, relative to the largest element of a result.
+# An op's maximum error, relative to the largest element of a result.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# TF32 has float16's mantissa, but tensor cores truncate to it, and every input is affected.
+_TF32_TOLERANCE = 1.5e-2
+
+
+def get_tolerance(device: torch.device, dtype: torch.dtype) -> float:
+    """Return an op's maximum relative error, under the current TF32 setting."""
+    return _TF32_TOLERANCE if dtype == torch.float32 and allows_tf32(device) else TOLERANCES[dtype]
 
 
 def get_native_dtypes(device: torch.device) -> list[torch.dtype]:
@@ -23,31 +28,21 @@ def get_native_dtypes(device: torch.device) -> list[torch.dtype]:
 
 
 def compute_results(
-    call: OpCall,
-    backend: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    compute_dtype: torch.dtype | None = None,
+    op: str, sample: SampleInput, backend: str, dtype: torch.dtype | None = None
 ) -> list[Tensor]:
-    """Return the output and the input gradients of `call` on `backend`.
-
-    The inputs are seeded and rounded to `dtype`, and then cast to `compute_dtype` if it is given.
-    """
-    generator, inputs = torch.Generator(device).manual_seed(0), []
-
-    def random(*shape: int) -> Tensor:
-        values = torch.randn(shape, generator=generator, device=device).to(dtype)
-        inputs.append(values.to(compute_dtype or dtype).requires_grad_())
-        return inputs[-1]
-
+    """Return the output and input gradients of the op named `op`, optionally cast to `dtype`."""
+    if dtype is not None:
+        sample = sample.map(lambda t: t.detach().to(dtype).requires_grad_(t.requires_grad))
     with use_backend(backend):
-        results = [call(random)]
-        if results[0].requires_grad:
-            grad_output = random(*results[0].shape).detach().to(results[0].dtype)
-            results += torch.autograd.grad(
-                results[0], inputs[:-1], grad_output, materialize_grads=True
-            )
-    return [result.detach() for result in results]
+        output = sample(getattr(ops, op))
+        if op == "linear_assignment":  # Ties change the matching, but not its total cost.
+            return [sample.inputs[0].detach().gather(2, output[..., None]).double().sum((1, 2))]
+        if not output.requires_grad:
+            return [output]
+        generator = torch.Generator(output.device).manual_seed(1)
+        grad_output = torch.randn(output.shape, generator=generator, device=output.device)
+        grad_output = grad_output.bfloat16().to(output.dtype)  # The same values in every dtype.
+        return [output.detach(), *torch.autograd.grad(output, sample.inputs, grad_output)]
 
 
 def compute_relative_error(actual: list[Tensor], expected: list[Tensor]) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.distributed import _functional_collectives as functional_collectives  # noqa: F401
 from torch.nn.attention import SDPBackend
-from torch.utils._pytree import _register_namedtuple
+from torch.utils._pytree import _register_namedtuple, tree_leaves, tree_map_only  # noqa: F401
 
 _HAS_MPS_ASSERT = torch.__version__ >= "2.13"  # `TorchVersion` compares numerically.
 

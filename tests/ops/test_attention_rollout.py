@@ -6,9 +6,10 @@ from torch.testing import assert_close
 
 from devtools import DEVICE, ON_GPU
 from devtools.memory import measure_peak_bytes
-from devtools.op_infos.attention_rollout import compute_lse, naive
+from devtools.op_infos.attention_rollout import naive
 from mlkernels.ops import attention_rollout
 from mlkernels.ops._common.launch import clear_plan_cache
+from mlkernels.ops.samples import compute_lse
 
 with_and_without_lse = pytest.mark.parametrize("has_lse", [False, True], ids=["no lse", "lse"])
 

@@ -1,6 +1,5 @@
 """Check and time each backend and kernel configuration on this GPU, and write a tuning table."""
 
-import os
 import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
@@ -14,6 +13,7 @@ from mlkernels.backends.device import get_device_properties
 from mlkernels.backends.tuning_table import TuningTable, get_user_table_path, get_versions
 from mlkernels.cli import print_error
 from mlkernels.cli._accuracy import get_native_dtypes
+from mlkernels.cli._workers import get_default_worker_count
 from mlkernels.cli.tune.precompile import precompile
 from mlkernels.cli.tune.search import Tuner
 from mlkernels.cli.tune.timing import measure_on_gpu
@@ -48,7 +48,7 @@ def run(arguments: Namespace) -> int:
     jobs = [(w, half_dtype) for w in WORKLOADS if not w.is_float32_only]
     jobs += [(w, torch.float32) for w in WORKLOADS]
     tuner = Tuner(device, measure_on_gpu, use_cuda=not arguments.skip_cuda)
-    precompile(tuner, jobs, arguments.workers or _get_default_worker_count(device))
+    precompile(tuner, jobs, arguments.workers or get_default_worker_count(device))
     for workload, dtype in tqdm(jobs, "Timing", leave=False):
         tqdm.write(tuner.tune(workload, dtype))
 
@@ -70,9 +70,3 @@ def _get_argument_error(arguments: Namespace) -> str | None:
     if not 0 <= arguments.device < torch.cuda.device_count():
         return f"--device must be from 0 to {torch.cuda.device_count() - 1}, got {arguments.device}"
     return None
-
-
-def _get_default_worker_count(device: torch.device) -> int:
-    """One for each core, and at most one for each 3 GiB of free GPU memory."""
-    core_count = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, min(core_count, 16, torch.cuda.mem_get_info(device)[0] // (3 * 2**30)))

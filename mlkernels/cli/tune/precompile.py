@@ -1,7 +1,6 @@
 """Parallel compilation of every candidate into the disk caches, before anything is timed."""
 
-import multiprocessing
-from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 
@@ -9,6 +8,7 @@ import torch
 from tqdm.auto import tqdm
 
 from mlkernels.backends import tuning, use_backend
+from mlkernels.cli._workers import create_worker_pool
 from mlkernels.cli.tune.search import Problem, Tuner
 from mlkernels.cli.tune.workloads import Workload
 
@@ -20,9 +20,7 @@ def precompile(tuner: Tuner, jobs: list[Job], worker_count: int) -> None:
 
     Errors are ignored here, because the tuner reproduces and reports them.
     """
-    context = multiprocessing.get_context("spawn")
-    settings = tuner.device, torch.backends.cuda.matmul.fp32_precision
-    pool = ProcessPoolExecutor(worker_count, context, _initialize_worker, settings)
+    pool = create_worker_pool(tuner.device, worker_count)
     try:
         with (
             tqdm(desc="Compiling", total=len(jobs) + 1, leave=False) as bar,
@@ -44,13 +42,6 @@ def precompile(tuner: Tuner, jobs: list[Job], worker_count: int) -> None:
                     bar.update()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _initialize_worker(device: torch.device, fp32_precision: str) -> None:
-    torch.set_num_threads(1)
-    torch.backends.cuda.matmul.fp32_precision = fp32_precision
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
 
 
 def _build_extension(tuner: Tuner, jobs: list[Job]) -> int:

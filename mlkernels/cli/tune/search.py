@@ -1,18 +1,17 @@
 """The search for each workload's fastest correct kernel configurations and backend."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mlkernels import ops
 from mlkernels.backends import selection, tuning, use_backend
 from mlkernels.backends.device import is_out_of_memory
-from mlkernels.backends.triton import allows_tf32
 from mlkernels.backends.tuning_table import BackendEntry, ConfigEntry, Entry, get_precision
-from mlkernels.cli._accuracy import TOLERANCES, compute_relative_error, compute_results
+from mlkernels.cli._accuracy import compute_relative_error, compute_results, get_tolerance
 from mlkernels.cli.tune.timing import Timer
 from mlkernels.cli.tune.workloads import Workload
 
@@ -25,11 +24,12 @@ class Problem:
     """A workload on one device and dtype: its timed step, and its comparison with the reference."""
 
     def __init__(self, workload: Workload, device: torch.device, dtype: torch.dtype) -> None:
-        self.workload, self.device, self.dtype = workload, device, dtype
-        self.inputs: list[Tensor] = []
-        self.forward = workload.build(self._create_input)
+        self.workload, self.device = workload, device
+        self.sample = workload.build_sample(device, dtype)
+        self._training_sample = self.sample.with_dropout(_TRAINING_DROPOUT_P)
+        self._op, self._inputs = getattr(ops, workload.op), self.sample.inputs
         self.expected: list[Tensor] = []
-        self.tolerance = TOLERANCES[dtype]
+        self.tolerance = get_tolerance(device, dtype)
 
     def run_step(self) -> None:
         """Run inference and a training step.
@@ -38,25 +38,20 @@ class Problem:
         gradients, and must draw the same dropout mask.
         """
         with torch.no_grad():
-            self.forward(0.0)
-        output = self.forward(_TRAINING_DROPOUT_P)
+            self.sample(self._op)
+        output = self._training_sample(self._op)
         if output.requires_grad:
-            torch.autograd.grad(output, self.inputs, output.detach(), allow_unused=True)
+            torch.autograd.grad(output, self._inputs, output.detach())
 
-    def compute_results(self, backend: str, dtype: torch.dtype | None = None) -> list[Tensor]:
-        """Return the output and the gradients without dropout, optionally computed in `dtype`."""
-
-        def call(random: Callable[..., Tensor]) -> Tensor:
-            return self.workload.build(random)(0.0)
-
-        return compute_results(call, backend, self.device, self.dtype, dtype)
+    def compute_results(self, backend: str) -> list[Tensor]:
+        """Return the output and the gradients without dropout."""
+        return compute_results(self.workload.op, self.sample, backend)
 
     def compute_reference(self) -> None:
         """Compute the float64 results, and allow at least twice the torch backend's error."""
-        self.expected = self.compute_results("torch", torch.float64)
-        is_tf32 = self.dtype == torch.float32 and allows_tf32(self.device)
+        self.expected = compute_results(self.workload.op, self.sample, "torch", torch.float64)
         torch_error = compute_relative_error(self.compute_results("torch"), self.expected)
-        self.tolerance = max(TOLERANCES[torch.float16 if is_tf32 else self.dtype], 2 * torch_error)
+        self.tolerance = max(self.tolerance, 2 * torch_error)
 
     def get_error(self, backend: str) -> str | None:
         """Return how `backend` fails, or None if it runs and agrees with the reference."""
@@ -73,10 +68,6 @@ class Problem:
         if error <= self.tolerance:
             return None
         return f"relative error {error:.1e} exceeds {self.tolerance:.1e}"
-
-    def _create_input(self, *shape: int) -> Tensor:
-        self.inputs.append(torch.randn(shape, device=self.device, dtype=self.dtype))
-        return self.inputs[-1].requires_grad_()
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """`add_layer_norm`: validation, dispatch and autograd."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,10 +59,6 @@ def select_backend(x: Tensor, hidden_size: int) -> str:
     if hidden_size > MAX_HIDDEN_SIZE:
         return OP.select_backend(x, f"the last dimension exceeds the maximum of {MAX_HIDDEN_SIZE}")
     return OP.select_backend(x)
-
-
-def run_sample_inputs(random: Callable[..., Tensor]) -> Tensor:
-    return add_layer_norm(random(3, 7, 330), random(7, 330), random(330), random(330))
 
 
 def _validate_tensors(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> None:

@@ -1,6 +1,5 @@
 """`asymmetric_loss`: checks, dispatch and autograd."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -82,13 +81,6 @@ def asymmetric_loss(
     if reduction == "none":
         return loss.reshape(logits.shape)
     return loss / get_divisor(reduction, logits) if reduction == "batchmean" else loss
-
-
-def run_sample_inputs(random: Callable[..., Tensor]) -> Tensor:
-    """Run the op on small inputs from `random(*shape)`."""
-    logits = random(5, 1500)
-    targets = torch.arange(logits.numel(), device=logits.device).view_as(logits) % 7 == 0
-    return asymmetric_loss(logits, targets)
 
 
 def _compute_matrix_loss(

@@ -1,6 +1,6 @@
 """`attention_rollout`: validation, dispatch, and the loop from the last layer to the first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -76,11 +76,6 @@ def attention_rollout(
                 out = out.mean(1, keepdim=True).expand_as(weights)
             weights = out.lerp(weights, residual) if residual else out
     return weights if heads == "each" else weights[:, 0].contiguous()
-
-
-def run_sample_inputs(random: Callable[..., Tensor]) -> Tensor:
-    queries, keys = random(2, 3, 1, 2, 70, 64).unbind()
-    return attention_rollout(queries.unbind(), keys.unbind(), residual=0.5)
 
 
 @OP.custom_op("q", "k", "lse")

@@ -1,6 +1,6 @@
 """`expert_aggregate`: validation, dispatch and autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -47,12 +47,6 @@ def expert_aggregate(
     if backend == "torch":
         return reference.expert_aggregate(features, weight, bias, scale, starts)
     return forward(features, weight, bias, scale, starts, backend)
-
-
-def run_sample_inputs(random: Callable[..., Tensor]) -> Tensor:
-    """Run the op on tensors from `random(*shape)`."""
-    features, weight = random(70, 3, 96), random(3, 200, 96)
-    return expert_aggregate(features, weight, random(3, 200), random(3, 200), (0, 66, 133))
 
 
 @OP.custom_op()

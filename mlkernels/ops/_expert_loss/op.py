@@ -1,6 +1,6 @@
 """`expert_loss`: validation, dispatch and autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -59,12 +59,6 @@ def expert_loss(
     if backend == "torch":
         return reference.expert_loss(logits, targets, sample_counts, starts)
     return forward(logits, targets, sample_counts, starts, backend)[0]
-
-
-def run_sample_inputs(random: Callable[..., Tensor]) -> Tensor:
-    """Run the op on tensors from `random(*shape)`."""
-    logits = random(9, 3, 1500)
-    return expert_loss(logits, torch.arange(9, device=logits.device) * 180, (0, 500, 1000))
 
 
 @OP.custom_op()

@@ -1,6 +1,5 @@
 """`group_linear`: validation, dispatch and autograd."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -108,10 +107,6 @@ def group_linear_unchecked(
 def select_backend(x: TensorLike, B: int, G: int, N: int, D: int) -> str:
     """Return the backend for these sizes, with `x`'s device and dtype."""
     return OP.select_backend(x, None, (B, G, N, D))
-
-
-def run_sample_inputs(random: Callable[..., Tensor]) -> Tensor:
-    return group_linear(random(70, 3, 96), random(100, 96), random(100))
 
 
 @OP.custom_op()

@@ -1,7 +1,5 @@
 """`linear_assignment`: checks and dispatch."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -51,12 +49,6 @@ def solve_assignment(cost: Tensor, counts: Tensor | None) -> Tensor:
     # ATen has no solver, so exporters and transforms get this one as an opaque operator.
     solve = forward.custom_op if requires_aten() else forward
     return solve(cost.mT, counts, OP.select_backend(cost, unsupported_reason, sizes=(Q, M)))
-
-
-def run_sample_inputs(random: Callable[..., Tensor]) -> Tensor:
-    """Return the total costs for inputs from `random(*shape)`; with ties, matchings may differ."""
-    cost = random(3, 20, 33)
-    return cost.detach().gather(2, linear_assignment(cost)[..., None]).float().sum((1, 2))
 
 
 @OP.custom_op()

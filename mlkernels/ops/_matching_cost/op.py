@@ -1,13 +1,11 @@
 """`matching_cost` and `match_queries`: checks and dispatch."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlkernels.ops._common.dispatch import OpDispatcher
-from mlkernels.ops._detection.sample_inputs import make_sample_inputs
 from mlkernels.ops._detection.validation import TargetTensors, check_inputs, validate_targets
 from mlkernels.ops._linear_assignment.op import solve_assignment
 from mlkernels.ops._matching_cost import reference
@@ -79,11 +77,6 @@ def match_queries(logits: Tensor, boxes: Tensor, targets: TargetTensors, **optio
     match = solve_assignment(cost.flatten(0, 2), targets[2])
     layer_count, batch_size, query_count, _ = logits.shape
     return match.view(batch_size, layer_count, query_count).transpose(0, 1)
-
-
-def run_sample_inputs(random: Callable[..., Tensor]) -> Tensor:
-    """Run the op on small inputs from `random(*shape)`."""
-    return matching_cost(*make_sample_inputs(random))
 
 
 @OP.custom_op("logits", "boxes")

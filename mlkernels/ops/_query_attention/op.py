@@ -1,6 +1,5 @@
 """`query_attention`: validation, dispatch and autograd."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,12 +65,6 @@ def select_backend(x: TensorLike, B: int, G: int, S: int, head_dim: int) -> str:
     if head_dim > MAX_HEAD_DIM:
         reason = f"head_dim exceeds the kernel maximum of {MAX_HEAD_DIM}"
     return OP.select_backend(x, reason, (B, G, S, head_dim))
-
-
-def run_sample_inputs(random: Callable[..., Tensor]) -> Tensor:
-    k, v = random(2, 70, 2, 2, 96).unbind(2)
-    mask = torch.arange(140, device=k.device).view(2, 70) % 3 > 0
-    return query_attention(random(70, 2, 96), k, v, mask=mask)
 
 
 @OP.custom_op("k", "v")

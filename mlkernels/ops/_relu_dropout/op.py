@@ -1,6 +1,5 @@
 """`relu_dropout`: validation, dispatch and autograd."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,10 +29,6 @@ def relu_dropout(x: Tensor, p: float) -> Tensor:
     if backend == "torch":
         return reference.relu_dropout(x, p)
     return forward(x, generate_seed(p, x.device), float(p), backend)[0]
-
-
-def run_sample_inputs(random: Callable[..., Tensor]) -> Tensor:
-    return relu_dropout(random(13, 999), 0.0)
 
 
 def _allocate_bitmask(x: Tensor) -> Tensor:

@@ -1,13 +1,11 @@
 """`set_loss`: checks, dispatch and autograd."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlkernels.ops._common.dispatch import OpDispatcher
-from mlkernels.ops._detection.sample_inputs import make_sample_inputs
 from mlkernels.ops._detection.validation import (
     MAX_COORDINATE,
     MIN_CENTER,
@@ -110,13 +108,6 @@ def set_loss(
     compute_sums = cpu_impl.compute_sums if is_eager_cpu else reference.compute_sums
     sums = compute_sums(logits, boxes, *inputs, config)
     return reference.normalize_sums(sums, normalizers, config)
-
-
-def run_sample_inputs(random: Callable[..., Tensor]) -> Tensor:
-    """Run the op on small inputs from `random(*shape)`."""
-    logits, boxes, targets = make_sample_inputs(random)
-    match = torch.arange(120, device=logits.device).view(3, 40) % 3 - 1
-    return set_loss(logits, boxes, targets, match, classification="focal")
 
 
 def _expand_match(name: str, match: Tensor, logits: Tensor) -> Tensor:
