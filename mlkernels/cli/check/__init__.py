@@ -36,7 +36,7 @@ _SAMPLE_OPTIONS: dict[str, dict[str, object]] = {
     "group_linear": {"B": 70, "N": 100, "D": 96},
     "linear_assignment": {"Q": 20, "M": 33, "ragged": False, "has_planted_optimum": False},
     "matching_cost": {"Q": 40, "C": 91},
-    "query_attention": {"G": 70, "S": 70, "d": 96, "masked": True},
+    "query_attention": {"G": 70, "S": 70, "H": 1, "d": 96, "masked": True},
     "relu_dropout": {"B": 13, "D": 999},
     "set_loss": {"Q": 40, "C": 91},
 }
