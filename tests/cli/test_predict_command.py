@@ -1,7 +1,9 @@
 import csv
+import errno
 import io
 import json
 import os
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -107,3 +109,53 @@ def test_attention_plots_are_not_inputs_or_overwritten(run_predict, tmp_path):
     plots = sorted((tmp_path / "plots").glob("*.png"))
     assert [path.name for path in plots] == ["b-2.attention.png", "b.attention.png"]
     assert Image.open(plots[0]).format == "PNG"
+
+
+def test_image_like_files_are_named(run_predict, tmp_path):
+    for name in ("b.CR2", "d.heic", "notes.pdf"):
+        (tmp_path / name).write_bytes((tmp_path / "b.png").read_bytes()[:40])
+    status, _, errors = run_predict(".", "--format", "txt")
+    assert status == 1
+    assert all(text in errors for text in ("b.CR2", "d.heic", "2 paths failed"))
+    assert "grün" in (tmp_path / "b.txt").read_text("utf-8")
+
+
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space left"), KeyboardInterrupt()])
+def test_interrupted_write_keeps_the_previous_state(run_predict, tmp_path, monkeypatch, error):
+    (tmp_path / "b.txt").write_text("original")
+    expected_paths = set(tmp_path.rglob("*"))
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=error))
+    assert run_predict("b.png", "=a.png", "--format", "txt", "--overwrite")[0] in (1, 130)
+    assert (tmp_path / "b.txt").read_text() == "original"
+    assert set(tmp_path.rglob("*")) == expected_paths
+
+
+def test_overwrite_keeps_links_and_permissions(run_predict, tmp_path):
+    (tmp_path / "target").touch(0o600)
+    (tmp_path / "b.txt").symlink_to("target")
+    assert run_predict("b.png", "--format", "txt", "--overwrite")[0] == 0
+    assert "grün" in (tmp_path / "target").read_text("utf-8")
+    assert (tmp_path / "target").stat().st_mode & 0o777 == 0o600
+
+
+def test_skip_existing_resumes_without_decoding(run_predict, tmp_path):
+    (tmp_path / "b.txt").write_text("original")
+    (tmp_path / "b.png").write_text("not an image")
+    assert run_predict(".", "nested", "--format", "txt", "--skip-existing")[0] == 0
+    actual = [(tmp_path / name).read_text().strip() for name in ("=a.txt", "b.txt", "nested/c.txt")]
+    assert actual == ["=red", "original", ""]
+
+
+def test_skip_existing_still_reports_a_shared_sidecar(run_predict, tmp_path):
+    write_channel_image(tmp_path / "b.bmp", ["=red"])
+    for _ in range(2):
+        status, _, errors = run_predict(".", "--format", "txt", "--skip-existing")
+        assert (status, "labels of b.bmp" in errors) == (1, True)
+
+
+def test_ambiguous_bit_depth_needs_the_option(run_predict, tmp_path):
+    Image.new("I;16", (8, 8), 200 << 4).save(tmp_path / "scan.png")
+    status, _, errors = run_predict("scan.png")
+    assert (status, "--bit-depth" in errors) == (1, True)
+    output = run_predict("scan.png", "--bit-depth", "12", "--format", "jsonl")[1]
+    assert set(json.loads(output)["labels"]) == set(CHANNEL_NAMES)

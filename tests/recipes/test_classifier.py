@@ -58,7 +58,7 @@ def test_single_label_tag_is_the_most_probable_class(image):
 
 def test_tag_reads_a_bounded_prefix_of_its_input(image):
     counter = itertools.count()
-    next(build_classifier().tag((image for _ in counter), batch_size=2))
+    next(build_classifier().tag((image for _ in counter), batch_size=2, workers=2))
     assert next(counter) <= 6
 
 

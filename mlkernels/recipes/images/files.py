@@ -14,6 +14,8 @@ from mlkernels.recipes.errors import InputError
 
 MAX_PIXELS = 300_000_000
 MAX_CONCURRENT_PIXELS = 128_000_000
+# glibc returns a block above 32 MiB to the system, but keeps smaller ones in each thread's arena.
+_BLOCK_BYTES = 64 * 2**20
 
 
 class ImageReadError(InputError, OSError):
@@ -29,7 +31,7 @@ def open_image_file(path: Path | str) -> Iterator[ImageFile.ImageFile]:
     if not _register_heif_plugin() and suffix in HEIF_SUFFIXES:
         raise ImageReadError(f"{path}: {suffix} files need a plugin: install mlkernels-heads[heic]")
     try:
-        with _pillow_limit.override(), Image.open(path) as image:
+        with _pillow_settings.override(), Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -49,19 +51,19 @@ def _register_heif_plugin() -> bool:
     return True
 
 
-class _PillowLimit:
-    """Sets Pillow's global pixel limit to `MAX_PIXELS`, but only while a file is open here."""
+class _PillowSettings:
+    """Sets Pillow's global pixel limit and block size, but only while a file is open here."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._open_count = 0
-        self._original_limit: int | None = None
+        self._original_settings: tuple[int | None, int]
 
     @contextmanager
     def override(self) -> Iterator[None]:
         with self._lock:
             if not self._open_count:
-                self._original_limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, MAX_PIXELS
+                self._original_settings = self._exchange(MAX_PIXELS, _BLOCK_BYTES)
             self._open_count += 1
         try:
             yield
@@ -69,7 +71,14 @@ class _PillowLimit:
             with self._lock:
                 self._open_count -= 1
                 if not self._open_count:
-                    Image.MAX_IMAGE_PIXELS = self._original_limit
+                    self._exchange(*self._original_settings)
+
+    @staticmethod
+    def _exchange(max_pixels: int | None, block_bytes: int) -> tuple[int | None, int]:
+        previous_settings = Image.MAX_IMAGE_PIXELS, Image.core.get_block_size()
+        Image.MAX_IMAGE_PIXELS = max_pixels
+        Image.core.set_block_size(block_bytes)
+        return previous_settings
 
 
 class PixelBudget:
@@ -94,5 +103,5 @@ class PixelBudget:
                 self._condition.notify_all()
 
 
-_pillow_limit = _PillowLimit()
+_pillow_settings = _PillowSettings()
 pixel_budget = PixelBudget(MAX_CONCURRENT_PIXELS)

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 ImageLike = Path | str | Image.Image
 
-# Reduced decoding keeps at least this multiple of the output size for the bicubic filter.
-_OVERSAMPLING = 2
+# The multiples of the output size that scaled JPEG decoding, and then a box filter, leave at least.
+_OVERSAMPLING, _REDUCING_GAP = 2, 3
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Preprocessing:
         if isinstance(image, Image.Image):
             return self.resize(convert_to_rgb(image, self.bit_depth))
         with decode_image(image, self.min_decoded_size, self.bit_depth) as decoded:
-            return self.resize(decoded, _OVERSAMPLING if self.reduced_decoding else None)
+            return self.resize(decoded, _REDUCING_GAP if self.reduced_decoding else None)
 
     @property
     def min_decoded_size(self) -> tuple[int, int] | None:
@@ -93,7 +93,7 @@ class Preprocessing:
             "crop": False,
             "resample": "bicubic",
             "antialias": True,
-            "reducing_gap": _OVERSAMPLING if self.reduced_decoding else None,
+            "reducing_gap": _REDUCING_GAP if self.reduced_decoding else None,
             "divisor": 255,
             "layout": "NCHW",
         }

@@ -95,10 +95,10 @@ class Predictor(ABC):
         return os.cpu_count() or 1
 
     def map_model_calls[T, R](
-        self, function: Callable[[T], R], items: Iterable[T], workers: int
+        self, function: Callable[[T], R], items: Iterable[T], workers: int, prefetch: int
     ) -> Iterator[R]:
-        """Map a `function` that runs the model over `items`, on `workers` threads."""
-        return map_in_threads(function, items, workers, 4 * workers)
+        """Map a `function` that runs the model over `items`, as `map_in_threads` does."""
+        return map_in_threads(function, items, workers, prefetch)
 
     def iter_probabilities[Image: ImageLike](
         self,
@@ -164,14 +164,17 @@ class Predictor(ABC):
     def _iter_batches[Image: ImageLike](
         self, images: Iterator[Image], batch_size: int, workers: int
     ) -> Iterator[list[tuple[Image, _Result]]]:
-        chunk_size = min(batch_size, self.worker_batch_size or 1)
+        chunk_size = max(1, min(batch_size // workers, self.worker_batch_size or 1))
         # With few images there are few workers, and each model call gets the remaining cores.
         first_images = list(islice(images, workers * chunk_size))
         images, workers = chain(first_images, images), min(workers, len(first_images))
         if workers > 1 and self.worker_batch_size:
             chunks = batched(images, math.ceil(len(first_images) / workers))
             yield from self.map_model_calls(
-                lambda chunk: self._run_model([*map(self._decode, chunk)]), chunks, workers
+                lambda chunk: self._run_model([*map(self._decode, chunk)]),
+                chunks,
+                workers,
+                max(2 * workers, 2 * batch_size // chunk_size),
             )
         elif workers:
             decoded = map_in_threads(self._decode, images, workers, 2 * max(batch_size, workers))

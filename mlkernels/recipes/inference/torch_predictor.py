@@ -72,7 +72,7 @@ class TorchPredictor(Predictor):
         return thread_count // math.ceil(thread_count / _MAX_DEFAULT_WORKERS)
 
     def map_model_calls[T, R](
-        self, function: Callable[[T], R], items: Iterable[T], workers: int
+        self, function: Callable[[T], R], items: Iterable[T], workers: int, prefetch: int
     ) -> Iterator[R]:
         """Divide torch's threads among the workers. The calling thread keeps its own count."""
         thread_count = torch.get_num_threads()
@@ -82,7 +82,7 @@ class TorchPredictor(Predictor):
             torch.set_num_threads(max(1, thread_count // workers))
 
         try:
-            yield from map_in_threads(function, items, workers, 4 * workers, initialize_worker)
+            yield from map_in_threads(function, items, workers, prefetch, initialize_worker)
         finally:
             torch.set_num_threads(thread_count)  # The workers also set the default of new threads.
 
