@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from mlkernels.recipes.data.features import FeatureDataset, cache_features
     from mlkernels.recipes.data.files import iter_image_files, mark_output_directory
     from mlkernels.recipes.data.holdout import split, split_folds
+    from mlkernels.recipes.data.label_text import format_sidecar, get_sidecar_path
     from mlkernels.recipes.data.labels import LabelledImages, Task
     from mlkernels.recipes.data.loading import Data, check_images, load_data, open_data
-    from mlkernels.recipes.data.readers.sidecars import format_sidecar, get_sidecar_path
     from mlkernels.recipes.data.sparse_labels import (
         UNKNOWN,
         Labels,

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-DATA_FORMATS = ("class-directories", "coco", "table", "sidecars", "voc", "yolo")
+from mlkernels.recipes.data.formats import FORMATS
 
 # Each `dest` is a keyword of `load_data`.
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -28,7 +28,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     },
     "--data-format": {
         "dest": "data_format",
-        "choices": DATA_FORMATS,
+        "choices": sorted(FORMATS),
         "help": "the format of DATA (default: detected)",
     },
     "--image-column": {
@@ -40,12 +40,29 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "dest": "label_columns",
         "action": "append",
         "metavar": "NAME",
-        "help": "the table column of labels; for 0/1 columns, repeat it or give FIRST..LAST",
+        "help": "the table column of labels; for several, repeat it or give FIRST..LAST",
     },
     "--label-separator": {
         "dest": "label_separator",
         "metavar": "CHAR",
         "help": "what separates labels in a cell or sidecar: a character, space, tab or none",
+    },
+    "--unknown-label": {
+        "dest": "unknown_labels",
+        "action": "append",
+        "metavar": "VALUE",
+        "help": "a table value that marks a label as unknown, '' for blank cells; repeatable",
+    },
+    "--negative-label": {
+        "dest": "negative_labels",
+        "action": "append",
+        "metavar": "VALUE",
+        "help": "a table value that marks a class as absent, '' for blank cells; repeatable",
+    },
+    "--sidecar-suffix": {
+        "dest": "sidecar_suffix",
+        "metavar": "SUFFIX",
+        "help": "the suffix of the sidecars (default: .txt or .caption)",
     },
     "--multi-label": {
         "dest": "multi_label",
@@ -74,3 +91,8 @@ def get_given_data_options(arguments: argparse.Namespace) -> list[str]:
 def get_data_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the options of `add_data_arguments` as keyword arguments of `load_data`."""
     return {option["dest"]: getattr(arguments, option["dest"]) for option in _OPTIONS.values()}
+
+
+def get_flag(keyword: str) -> str:
+    """Return the command-line flag of a keyword of `load_data`."""
+    return next(flag for flag, settings in _OPTIONS.items() if settings["dest"] == keyword)

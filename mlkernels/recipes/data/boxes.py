@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mlkernels.recipes.data.annotations import Annotations, ReadOptions
+from mlkernels.recipes.data.annotations import Annotations, Box, ReadOptions
 from mlkernels.recipes.data.duplicates import find_duplicate_groups
 from mlkernels.recipes.data.labels import remap_classes
 from mlkernels.recipes.data.sources import open_process_exit_stack, read_splits
@@ -134,6 +134,8 @@ def load_boxes(
     with open_process_exit_stack() as cleanup:
         options = ReadOptions(with_boxes=True, cleanup=cleanup)
         splits = read_splits(path, val, images, val_images, data_format, options)
+    if options.unread:
+        logger.warning("Not read: %s", format_list(options.unread, 20, "; "))
     class_names = splits.train.class_names
     train = _convert_annotations(splits.train, class_names, splits.data_format, box_frame)
     if splits.val is None:
@@ -153,7 +155,7 @@ def _convert_annotations(
     except InputError as error:
         raise InputError(f"{annotations.description} has {error}") from None
     image_indices = np.asarray(annotations.image_indices)
-    boxes = np.array(annotations.boxes, np.float64)
+    boxes = np.array(annotations.boxes, np.float64).reshape(-1, len(Box._fields))
     is_valid = np.isfinite(boxes[:, :4]).all(1) & (boxes[:, 2:4] >= boxes[:, :2]).all(1)
     if not is_valid.all():
         index = is_valid.argmin()

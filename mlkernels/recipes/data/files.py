@@ -1,16 +1,18 @@
 """Directory traversal and file access shared by the readers."""
 
 import hashlib
+import json
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
+from mlkernels.recipes.data.image_suffixes import IMAGE_SUFFIXES
 from mlkernels.recipes.errors import InputError
 
-_IMAGE_NAME = re.compile(r".\.(avif|bmp|gif|jfif|jp2|jpe?g|p[bgnp]m|png|tiff?|webp)$", re.I)
 # Directories that operating systems and tools create, some with copies of the user's images.
 _TOOL_DIRECTORY = re.compile(
     r"__MACOSX|__pycache__|@eaDir|\$RECYCLE\.BIN|lost\+found|System Volume Information|\._.*"
@@ -23,7 +25,8 @@ _OUTPUT_MARKER = ".mlkernels-output"
 
 def is_image_name(name: str) -> bool:
     """Return whether a file name has the suffix of a supported image format."""
-    return _IMAGE_NAME.search(name) is not None
+    stem, _, suffix = name.rpartition(".")
+    return bool(stem) and f".{suffix.lower()}" in IMAGE_SUFFIXES
 
 
 def mark_output_directory(directory: Path | str) -> None:
@@ -50,9 +53,31 @@ def list_files(directory: Path, *suffixes: str) -> list[Path]:
     ]
 
 
-def iter_files(directory: Path | str, *, recursive: bool = True) -> Iterator[str]:
-    """Yield the visible files under `directory` in sorted order, following symbolic links."""
-    return _walk_directory(os.fspath(directory), recursive, frozenset())
+def list_annotation_files(directory: Path, *suffixes: str) -> list[Path]:
+    """Return `list_files` of `directory` and of its `annotations` subdirectory."""
+    nested = [path for path in list_subdirectories(directory) if path.name.lower() == "annotations"]
+    return [path for parent in [directory, *nested] for path in list_files(parent, *suffixes)]
+
+
+def iter_files(
+    directory: Path | str, *, max_depth: float = math.inf, strict: bool = True
+) -> Iterator[str]:
+    """Yield the visible files under `directory` in sorted order, following symbolic links.
+
+    Without `strict`, a directory that may not be read is skipped instead of raising.
+    """
+
+    def walk_directory(parent: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+        real_path = os.path.realpath(parent)
+        if real_path in ancestors or not (strict or os.access(parent, os.R_OK)):
+            return
+        for entry in filter(_is_visible, _list_entries(parent)):
+            if not entry.is_dir():
+                yield entry.path
+            elif len(ancestors) < max_depth and not _is_excluded_directory(entry):
+                yield from walk_directory(entry.path, (*ancestors, real_path))
+
+    return walk_directory(os.fspath(directory), ())
 
 
 def iter_image_files(directory: Path | str) -> Iterator[Path]:
@@ -68,9 +93,22 @@ def iter_image_files(directory: Path | str) -> Iterator[Path]:
     return (Path(path) for path in iter_files(directory) if is_image_name(path))
 
 
-def contains_images(directory: Path, *, recursive: bool = True) -> bool:
-    """Return whether there is an image file in `directory`."""
-    return any(map(is_image_name, iter_files(directory, recursive=recursive)))
+def contains_images(directory: Path) -> bool:
+    """Return whether there is an image file under `directory`."""
+    return any(map(is_image_name, iter_files(directory)))
+
+
+def match_sidecars(
+    image_paths: Iterable[str], paths: Iterable[str], suffixes: Sequence[str]
+) -> Iterator[tuple[str, list[str]]]:
+    """Yield each image with those of `paths` that add a suffix to its stem or to its name."""
+    paths_by_stem: dict[str, list[str]] = {}
+    for path in paths:
+        for suffix in suffixes:
+            if path.lower().endswith(suffix):
+                paths_by_stem.setdefault(path[: -len(suffix)], []).append(path)
+    for path in image_paths:
+        yield path, paths_by_stem.get(path.rpartition(".")[0], []) + paths_by_stem.get(path, [])
 
 
 def hash_file(path: str, byte_count: int | None = None) -> bytes:
@@ -97,20 +135,23 @@ def read_text(path: Path | str) -> str:
         return file.read()
 
 
+def read_prefix(path: Path | str) -> str:
+    """Return the start of a file, which need not be text, for the detection of its format."""
+    with open(path, encoding="utf-8-sig", errors="replace") as file:
+        return file.read(2**16)
+
+
+def parse_json(text: str, source: object, **keywords: Any) -> Any:
+    """Call `json.loads`. A syntax error becomes an `InputError` that names `source`."""
+    try:
+        return json.loads(text, **keywords)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{source} is not valid JSON: {error}") from error
+
+
 def _list_entries(directory: Path | str) -> list[os.DirEntry[str]]:
     with os.scandir(directory) as entries:
         return sorted(entries, key=lambda entry: entry.name)
-
-
-def _walk_directory(directory: str, recursive: bool, ancestors: frozenset[str]) -> Iterator[str]:
-    real_path = os.path.realpath(directory)
-    if real_path in ancestors:  # A cycle of symbolic links.
-        return
-    for entry in filter(_is_visible, _list_entries(directory)):
-        if not entry.is_dir():
-            yield entry.path
-        elif recursive and not _is_excluded_directory(entry):
-            yield from _walk_directory(entry.path, recursive, ancestors | {real_path})
 
 
 def _is_visible(entry: os.DirEntry[str]) -> bool:

@@ -1,21 +1,27 @@
 """Resolution of the image names in an annotation file to files on disk."""
 
+import math
 import os
+import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
+from urllib.parse import unquote
 
 from mlkernels.recipes.data.files import is_image_name, iter_files, list_subdirectories
-from mlkernels.recipes.data.split_names import get_split, tokenize
+from mlkernels.recipes.data.split_names import (
+    ANNOTATION_DIRECTORY_NAMES,
+    IMAGE_DIRECTORY_NAMES,
+    get_split,
+    tokenize,
+)
 from mlkernels.recipes.errors import InputError, format_list
 
-_SAMPLE_SIZE = 100
-_IMAGE_DIRECTORY_NAMES = {"images", "image", "img", "imgs", "jpegimages", "data"}
-_ANNOTATION_TOKENS = {"mask", "masks", "label", "labels", "annotation", "annotations"}
-
-
-class ImagesNotFoundError(InputError):
-    """No candidate directory contains the images that an annotation file lists."""
+_SEARCH_DEPTH = 3
+_LABEL_STUDIO_UPLOAD = re.compile(r"(?:^|/)upload/\d+/[0-9a-f]{8}-(.+)")
 
 
 def resolve_image_paths(
@@ -24,11 +30,12 @@ def resolve_image_paths(
     """Find the file of each image name.
 
     A name may lack its suffix, use backslashes, or start with directories of the machine that
-    exported it. All names are resolved in one directory, which is chosen on a sample.
+    exported it. Of the files that it matches, it denotes the one with the most of its directories,
+    and then the one whose directory is named like the split or like an image directory.
 
     Args:
         names: The image names.
-        source: The annotation file or directory. Its neighbors are the candidate directories.
+        source: The annotation file. The images are searched for near it.
         image_directory: The directory to search instead, with its subdirectories.
         split: The split of the images, if the name of `source` does not give it.
 
@@ -36,28 +43,28 @@ def resolve_image_paths(
         The path of each image.
 
     Raises:
-        InputError: If an image is missing, or two directories or files match equally well.
+        InputError: If an image is missing, or two files match equally well.
     """
-    resolver = _select_resolver(names, source, image_directory, split or get_split(source.stem))
-    paths, missing = [], []
-    for name in names:
-        if match := resolver.resolve(name):
-            paths.append(match[0])
-        else:
-            missing.append(name)
-    if missing:
-        raise InputError(
-            f"{len(missing)} of the {len(names)} images of {source} are not in "
-            f"{resolver.directory}: {format_list(missing)}. Restore them, remove their entries, "
-            "or pass their directory as --images."
+    base = os.fspath(image_directory or source.parent)
+    names = [name.replace("\\", "/").removeprefix("./") for name in names]
+    paths = [_find_exact_path(name, base, allow_outside=image_directory is None) for name in names]
+    if pending := [name for name, path in zip(names, paths, strict=True) if not path]:
+        split = split or get_split(source.stem) or get_split(source.parent.name)
+        keys, matches = _find_matches(
+            pending, _iter_searches(pending[0], source, image_directory, split)
         )
-    if len(set(paths)) < len(paths):
-        _validate_distinct(names, paths, source)
-    return paths
-
-
-def _validate_distinct(names: Sequence[str], paths: list[str], source: Path) -> None:
-    """Reject `a/0.jpg` and `b/0.jpg` if dropping their directories made them the same file."""
+        if any(paths) or any("/" in key for key in keys):
+            # The names' directories exist, so dog/7.jpg does not replace a missing cat/7.jpg.
+            keys = [
+                k if "/" in k or "/" not in n else "" for k, n in zip(keys, pending, strict=True)
+            ]
+        selected = iter(_select_matches(pending, keys, matches, source, split))
+        paths = [path or next(selected) for path in paths]
+    if missing := [name for name, path in zip(names, paths, strict=True) if not path]:
+        raise InputError(
+            f"{len(missing):,} of the {len(names):,} images of {source} are not in or near {base}: "
+            f"{format_list(missing)}. Pass their directory as --images, or remove their entries."
+        )
     name_by_path: dict[str, str] = {}
     for name, path in zip(names, paths, strict=True):
         if (other_name := name_by_path.setdefault(path, name)) != name:
@@ -65,129 +72,127 @@ def _validate_distinct(names: Sequence[str], paths: list[str], source: Path) -> 
                 f"{source}: the image names {other_name!r} and {name!r} both resolve to {path}. "
                 "Correct them, or pass the directory that they are relative to as --images."
             )
+    return paths
 
 
-class _Resolver:
-    """Resolves names in one directory. With `recursive`, by file name in any subdirectory."""
+def _find_exact_path(name: str, base: str, allow_outside: bool) -> str:
+    """Return the file of a name that has directories and needs no search, or ""."""
+    if "/" not in name or (not allow_outside and (os.path.isabs(name) or "../" in name)):
+        return ""
+    return path if os.path.isfile(path := os.path.join(base, name)) else ""
 
-    def __init__(self, directory: Path, allow_outside: bool, recursive: bool = False) -> None:
-        self.directory = os.fspath(directory)
-        self._allow_outside = allow_outside
-        self._recursive = recursive
-        self._indexes: dict[str, dict[str, str | list[str]]] = {}
 
-    def resolve(self, name: str) -> tuple[str, int] | None:
-        """Return the file, and how many leading components of `name` were dropped to find it."""
-        parts = name.replace("\\", "/").split("/")
-        for start in range(len(parts) - 1 if self._recursive else 0, len(parts)):
-            relative = "/".join(parts[start:])
-            if not self._allow_outside and (os.path.isabs(relative) or ".." in parts[start:]):
-                continue
-            path = os.path.join(self.directory, relative)
-            if match := (path if os.path.isfile(path) else self._find_inexact_match(path)):
-                return match, start
-        return None
-
-    def _find_inexact_match(self, path: str) -> str | None:
-        """Match a name that lacks its suffix, or differs in case or Unicode normalization."""
-        parent, name = os.path.split(path)
-        name = _fold_name(name)
-        has_suffix = is_image_name(name)
-        entry = self._get_index(parent).get(name.rpartition(".")[0] if has_suffix else name, [])
-        matches = [entry] if isinstance(entry, str) else entry
-        if has_suffix:
-            matches = [match for match in matches if _fold_name(os.path.basename(match)) == name]
-        if len(matches) > 1:
-            raise InputError(
-                f"The image name {os.path.basename(path)!r} matches {format_list(matches)}; "
-                "give its full name in the annotations, or a narrower directory as --images"
-            )
-        return matches[0] if matches else None
-
-    def _get_index(self, directory: str) -> dict[str, str | list[str]]:
-        """Map each folded stem to its image file, or to a list if several files have it."""
-        if directory not in self._indexes:
-            index = self._indexes[directory] = {}
-            is_readable = os.path.isdir(directory) and os.access(directory, os.R_OK)
-            paths = iter_files(directory, recursive=self._recursive) if is_readable else []
-            for path in filter(is_image_name, paths):
-                stem = _fold_name(os.path.basename(path).rpartition(".")[0])
-                if (entry := index.setdefault(stem, path)) is not path:
-                    index[stem] = [*([entry] if isinstance(entry, str) else entry), path]
-        return self._indexes[directory]
+def _iter_searches(
+    name: str, source: Path, image_directory: Path | None, split: str | None
+) -> Iterator[tuple[Path, float]]:
+    """Yield each directory to search and its maximum depth, the nearest first."""
+    if image_directory:
+        yield image_directory, math.inf
+        return
+    yield source.parent, _SEARCH_DEPTH
+    # Other data sets may be one level up, so only a directory whose name fits is searched there.
+    parent = Path(os.path.normpath(source.parent / os.pardir))
+    siblings = list_subdirectories(parent) if os.access(parent, os.R_OK) else []
+    is_nested = source.parent.name.lower() in ANNOTATION_DIRECTORY_NAMES
+    expected_names = {*IMAGE_DIRECTORY_NAMES, source.stem.lower(), name.split("/")[0].lower()}
+    for path in siblings:
+        is_expected = path.name.lower() in expected_names or (
+            split and get_split(path.name) == split
+        )
+        if (is_nested or is_expected) and not path.samefile(source.parent):
+            yield path, _SEARCH_DEPTH
+    yield parent, 0
+    yield source.parent, 2 * _SEARCH_DEPTH
 
 
 def _fold_name(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    """Remove the case, the Unicode form and the leading zeros that a spreadsheet drops."""
+    name = unicodedata.normalize("NFC", name).casefold()
+    return "0" + name.lstrip("0") if name.isdecimal() else name
 
 
-def _select_resolver(
-    names: Sequence[str], source: Path, image_directory: Path | None, split: str | None
-) -> _Resolver:
-    sample = names[:: max(1, len(names) // _SAMPLE_SIZE)]
-    candidates = []
-    searched: dict[Path, None] = {}
-    for priority, directories in enumerate(_iter_candidates(source, image_directory, split)):
-        for directory in directories:
-            if directory in searched or not directory.is_dir():
-                continue
-            searched[directory] = None
-            resolver = _Resolver(directory, allow_outside=image_directory is None)
-            if matches := [match for name in sample if (match := resolver.resolve(name))]:
-                is_minority = 2 * len(matches) < len(sample)
-                dropped_count = min(count for _, count in matches)
-                rank = is_minority, dropped_count, priority, -len(matches)
-                candidates.append((rank, resolver, [os.path.realpath(path) for path, _ in matches]))
-        if any(rank[:2] == (False, 0) for rank, _, _ in candidates):
-            break  # No directory of a later priority can outrank this one.
+def _iter_keys(file_name: str, directory: str) -> Iterator[str]:
+    """Yield the folded file name, and then that name with more and more of its directories."""
+    yield (key := _fold_name(file_name))
+    for part in reversed(directory.split("/")) if directory else ():
+        yield (key := f"{part}/{key}")
 
-    candidates.sort(key=lambda candidate: candidate[0])
-    if image_directory and all(is_minority for (is_minority, *_), _, _ in candidates):
-        resolver = _Resolver(image_directory, allow_outside=False, recursive=True)
-        if any(resolver.resolve(name) for name in sample):
-            return resolver
-    if not candidates:
-        raise ImagesNotFoundError(
-            f"The images of {source}, such as {names[0]}, are in none of "
-            f"{format_list(list(searched), limit=10)}. Pass their directory as --images."
+
+def _find_matches(
+    names: list[str], searches: Iterator[tuple[Path, float]]
+) -> tuple[list[str], dict[str, list[str]]]:
+    """Return each name's longest key that a file has, or "", and the files of each key."""
+
+    def get_keys(name: str) -> list[str]:
+        directory, _, file_name = name.rpartition("/")
+        upload = _LABEL_STUDIO_UPLOAD.search(name)  # Label Studio renames what it uploads.
+        return [
+            *(_iter_keys(unquote(upload[1]), "") if upload else ()),
+            *_iter_keys(file_name, directory),
+        ]
+
+    paths_by_key: dict[str, list[str]] = {key: [] for name in names for key in get_keys(name)}
+    for index, (root, max_depth) in enumerate(searches):
+        for path in iter_files(root, max_depth=max_depth, strict=False):
+            directory, name = os.path.split(path)
+            for variant in (name, name.rpartition(".")[0]) if is_image_name(name) else (name,):
+                for key in takewhile(paths_by_key.__contains__, _iter_keys(variant, directory)):
+                    paths_by_key[key].append(path)
+        keys = [next(filter(paths_by_key.get, reversed(get_keys(name))), "") for name in names]
+        if all(keys) and (index == 0 or max_depth == 0):
+            break
+    return keys, {key: paths_by_key[key] for key in keys if key}
+
+
+def _select_matches(
+    names: list[str],
+    keys: list[str],
+    matches: dict[str, list[str]],
+    source: Path,
+    split: str | None,
+) -> list[str]:
+    """Return each name's best match, or "" if it has none that is plausible."""
+    coverage = Counter(os.path.dirname(path) for paths in matches.values() for path in set(paths))
+    max_coverage = max(coverage.values(), default=0)
+
+    @cache
+    def rank_directory(directory: str) -> tuple[int, ...]:
+        parts = Path(os.path.relpath(directory, source.parent)).parts
+        splits = {get_split(part) for part in parts} - {None}
+        return (
+            2 * coverage[directory] < max_coverage,
+            any(ANNOTATION_DIRECTORY_NAMES.intersection(tokenize(part)) for part in parts),
+            os.pardir in parts,
+            # annotations/instances_val2017.json describes val2017/ or images/val2017/.
+            not any(f"_{source.stem}".lower().endswith(f"_{part}".lower()) for part in parts),
+            split not in splits,
+            bool(splits - {split or "train"}),
+            sum(part.lower() not in IMAGE_DIRECTORY_NAMES for part in parts),
+            len(parts),
+            -coverage[directory],
         )
-    best_rank, best_resolver, best_paths = candidates[0]
-    for rank, resolver, paths in candidates[1:]:
-        if rank == best_rank and paths != best_paths:
-            raise InputError(
-                f"The images of {source} are in both {best_resolver.directory} and "
-                f"{resolver.directory}. Select one with --images or --val-images."
-            )
-    return best_resolver
 
+    def rank_path(path: str, file_name: str) -> tuple[int, ...]:
+        directory, name = os.path.split(path)
+        return *rank_directory(directory), file_name not in (name, name.rpartition(".")[0])
 
-def _iter_candidates(
-    source: Path, image_directory: Path | None, split: str | None
-) -> Iterator[list[Path]]:
-    """Yield lists of equally likely image directories, the most likely first."""
-    bases = [image_directory or source.parent]
-    if image_directory is None:
-        bases.append(Path(os.path.normpath(source.parent / os.pardir)))
-    subset_names = {source.stem.lower(), source.stem.rpartition("_")[2].lower()}
-    for base in bases:
-        children = _list_candidates(base)
-        generic = [path for path in children if path.name.lower() in _IMAGE_DIRECTORY_NAMES]
-        nested = children + [path for parent in generic for path in _list_candidates(parent)]
-        # annotations/instances_val2017.json describes val2017/ or images/val2017/.
-        yield _add_nested([path for path in nested if path.name.lower() in subset_names])
-        yield _add_nested([path for path in nested if split and get_split(path.name) == split])
-        yield [base]
-        yield _add_nested(generic)
-    yield _add_nested(_list_candidates(bases[0]))
-
-
-def _list_candidates(directory: Path) -> list[Path]:
-    if not os.access(directory, os.R_OK):
-        return []
-    subdirectories = list_subdirectories(directory)
-    return [path for path in subdirectories if _ANNOTATION_TOKENS.isdisjoint(tokenize(path.name))]
-
-
-def _add_nested(directories: list[Path]) -> list[Path]:
-    """Add `train/train/`, `train/images/` and `train/data/` for each `train/`."""
-    return [path / name for path in directories for name in ("", path.name, "images", "data")]
+    paths, rejected_directories = [], set()
+    for name, key in zip(names, keys, strict=True):
+        best, *others = matches.get(key, [""])
+        if others:
+            ranked = sorted({(rank_path(p, name.rpartition("/")[2]), p) for p in matches[key]})
+            rank, best = ranked[0]
+            for other_rank, other in ranked[1:]:
+                if other_rank == rank and not os.path.samefile(best, other):
+                    raise InputError(
+                        f"The image name {name!r} in {source} matches both {best} and {other}. "
+                        "Give its full path, or select a directory with --images or --val-images."
+                    )
+                if other_rank[:-1] != rank[:-1]:
+                    rejected_directories.add(os.path.dirname(other))
+        paths.append(best)
+    # If train/7.jpg is missing, neither val/7.jpg nor a mask with that name replaces it.
+    return [
+        path if "/" in key or os.path.dirname(path) not in rejected_directories else ""
+        for key, path in zip(keys, paths, strict=True)
+    ]

@@ -148,6 +148,11 @@ class LabelledImages:
         """Return the same images as multi-label data."""
         return LabelledImages(self.paths, self.sparse_labels, self.class_names)
 
+    def to_single_label(self) -> "LabelledImages":
+        """Return the same images, each of which has one positive label, as single-label data."""
+        class_indices = torch.tensor(self.sparse_labels.positives.indices, dtype=torch.int64)
+        return LabelledImages(self.paths, class_indices, self.class_names)
+
     def concatenate(self, other: "LabelledImages") -> "LabelledImages":
         """Return these images followed by `other`, which has the same classes and label type."""
         if list(other.class_names) != list(self.class_names):
@@ -175,9 +180,8 @@ class LabelledImages:
     def _replace(
         self, paths: PathList, labels: SparseLabels, class_names: Sequence[str]
     ) -> "LabelledImages":
-        if self.multi_label:
-            return LabelledImages(paths, labels, class_names)
-        return LabelledImages(paths, torch.from_numpy(labels.positives.indices).long(), class_names)
+        images = LabelledImages(paths, labels, class_names)
+        return images if self.multi_label else images.to_single_label()
 
 
 def remap_classes(

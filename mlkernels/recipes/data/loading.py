@@ -4,13 +4,13 @@ import argparse
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import batched
 from pathlib import Path
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
@@ -21,8 +21,8 @@ from mlkernels.recipes.data.arguments import get_data_keywords
 from mlkernels.recipes.data.duplicates import find_duplicate_groups
 from mlkernels.recipes.data.holdout import split_groups
 from mlkernels.recipes.data.labels import LabelledImages, PathList, Task
-from mlkernels.recipes.data.sources import open_process_exit_stack, read_splits
-from mlkernels.recipes.data.sparse_labels import SparseLabels
+from mlkernels.recipes.data.sources import Splits, open_process_exit_stack, read_splits
+from mlkernels.recipes.data.sparse_labels import NEGATIVE, UNKNOWN, SparseLabels
 from mlkernels.recipes.errors import InputError, format_list
 from mlkernels.recipes.images import ImageReadError, read_image
 from mlkernels.recipes.progress import track_progress
@@ -43,6 +43,8 @@ class Data:
         data_format: The format that was read.
         train_source: The file or directory of the training labels.
         val_source: That of the validation labels.
+        unread: The files, columns and splits that were not read.
+        origins: For each temporary directory, the zip or Parquet file that was extracted to it.
     """
 
     train: LabelledImages
@@ -51,23 +53,29 @@ class Data:
     data_format: str = "custom"
     train_source: str = "memory"
     val_source: str = "memory"
+    unread: Sequence[str] = ()
+    origins: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def task(self) -> Task:
         """The class names and training counts, and whether the data is multi-label."""
         return Task(self.train.class_names, self.train.class_counts(), self.train.multi_label)
 
+    def get_display_path(self, path: Path | str) -> str:
+        """Return a name for an image that outlives its extraction, as in `photos.zip/cat/1.jpg`."""
+        return _replace_origins(str(path), self.origins)
+
     def summarize(self) -> str:
-        """Return a few lines with the format, the classes, and each split's size and source."""
+        """Return a few lines with the format, the classes, each split, and what was not read."""
         task = self.task
-        return "\n".join(
-            [
-                f"Format: {self.data_format}, {task.label_type}",
-                f"Classes: {task.num_classes:,} ({format_list(list(map(repr, task.class_names)))})",
-                f"Training: {_describe_split(self.train, self.train_source)}",
-                f"Validation: {_describe_split(self.val, self.val_source)}",
-            ]
-        )
+        lines = [
+            f"Format: {self.data_format}, {task.label_type}",
+            f"Classes: {task.num_classes:,} ({format_list(list(map(repr, task.class_names)))})",
+            f"Training: {_describe_split(self.train, self.train_source)}",
+            f"Validation: {_describe_split(self.val, self.val_source)}",
+            *([_describe_unread(self.unread)] if self.unread else []),
+        ]
+        return _replace_origins("\n".join(lines), self.origins)
 
 
 def load_data(
@@ -81,7 +89,11 @@ def load_data(
     image_column: str | None = None,
     label_columns: Sequence[str] | str | None = None,
     label_separator: str | None = None,
+    unknown_labels: Sequence[str] | str | None = None,
+    negative_labels: Sequence[str] | str | None = None,
+    sidecar_suffix: str | None = None,
     multi_label: bool = False,
+    hold_out: bool = True,
     min_class_count: int = 2,
     cleanup: ExitStack | None = None,
 ) -> Data:
@@ -100,8 +112,14 @@ def load_data(
         label_columns: The table column of labels, or several 0/1 columns. `"first..last"` is a
             range of columns.
         label_separator: What separates labels: a character, "space", "tab", "newline" or "none".
+        unknown_labels: The table values that mark a label as unknown. `""` is a blank cell.
+        negative_labels: Those that mark a class as absent. In Open Images and LVIS, `""` makes
+            the unverified classes negative.
+        sidecar_suffix: The suffix of the sidecars. The default is `.txt` or `.caption`.
         multi_label: Treat the data as multi-label even if every image has one label. Identical
             files in several class directories then become one image with several labels.
+        hold_out: If false, the data is read for evaluation: no images are held out, so `val` may be
+            empty, and the classes are those of both splits.
         min_class_count: The minimum number of classes of single-label data. Below 2, an empty
             held-out set is accepted too.
         cleanup: Owns the files extracted from zip and Parquet files. By default they are removed
@@ -116,70 +134,59 @@ def load_data(
     with open_process_exit_stack() as default_cleanup:
         options = ReadOptions(
             image_column=image_column,
-            label_columns=[label_columns]
-            if isinstance(label_columns, str)
-            else label_columns or (),
+            label_columns=_to_list(label_columns),
             label_separator=label_separator,
+            unknown_labels=_to_list(unknown_labels),
+            negative_labels=_to_list(negative_labels),
+            sidecar_suffix=sidecar_suffix,
             multi_label=multi_label,
             cleanup=cleanup or default_cleanup,
         )
         splits = read_splits(path, val, images, val_images, data_format, options)
-    sources = [splits.train, *([splits.val] if splits.val else [])]
-    data_format, train_source = splits.data_format, splits.train.description
-    val_source = splits.val.description if splits.val else f"the training set, with seed {seed}"
-    train, *explicit_val = _convert_annotations(sources, data_format, multi_label)
-    del splits, sources
-
-    if len(train.class_names) < min_class_count and not train.multi_label:
-        raise InputError(
-            f"Single-label training requires at least {min_class_count} classes; {train_source} "
-            f"contains {train.class_names}"
-        )
+    if options.unread:
+        logger.warning("%s", _replace_origins(_describe_unread(options.unread), options.origins))
+    train, val_set = _convert_splits(splits, multi_label, merge_classes=not hold_out)
+    train_source = splits.train.description
     _warn_about_case_variants(train.class_names)
-    if explicit_val:
-        val_set = explicit_val[0]
-        if train.multi_label and data_format in ("table", "sidecars", "voc"):
-            val_set = _drop_unseen_labels(val_set, train.class_names)
-        try:
-            val_set = val_set.with_classes(train.class_names)
-        except InputError as error:
-            raise InputError(f"{val_source} has {error}") from None
+    if hold_out:
+        _validate_training_labels(train, train_source, min_class_count)
+
+    if splits.val:
+        val_source = splits.val.description
         _check_overlap(train, val_set, val_source)
-    else:
+    elif hold_out:
+        val_source = f"the training set, with seed {seed}"
         groups = find_duplicate_groups(train.paths.strings)
         _warn_about_conflicting_duplicates(train, groups)
-        train_indices, val_indices = split_groups(train.labels, groups, seed=seed)
-        train, val_set = train.subset(train_indices), train.subset(val_indices)
+        train, val_set = map(train.subset, split_groups(train.labels, groups, seed=seed))
+    else:
+        val_source = "no split"
 
-    counts = val_set.class_counts()
-    if not any(counts) and min_class_count >= 2:
-        raise InputError(f"{path} has too few distinct labeled images for a validation split")
-    if absent := [name for name, count in zip(train.class_names, counts, strict=True) if not count]:
-        logger.warning("Not scored, as they have no validation image: %s", format_list(absent))
-    return Data(train, val_set, not explicit_val, data_format, train_source, val_source)
+    if hold_out:
+        counts = dict(zip(train.class_names, val_set.class_counts(), strict=True))
+        if not any(counts.values()) and min_class_count >= 2:
+            raise InputError(f"{path} has too few distinct labeled images for a validation split")
+        if absent := [name for name, count in counts.items() if not count]:
+            logger.warning("Not scored, as they have no validation image: %s", format_list(absent))
+    sources = splits.data_format, train_source, val_source
+    return Data(train, val_set, not splits.val, *sources, options.unread, options.origins)
 
 
 @contextmanager
-def open_data(
-    path: Path | str, arguments: argparse.Namespace, *, seed: int = 0, min_class_count: int = 2
-) -> Iterator[Data]:
-    """Load the data set of a command, and log its summary.
+def open_data(path: Path | str, arguments: argparse.Namespace, **keywords: Any) -> Iterator[Data]:
+    """Load the data set of a command, and log what was read.
 
     Args:
         path: The command's DATA argument.
         arguments: Parsed arguments that include those of `add_data_arguments`.
-        seed: As in `load_data`.
-        min_class_count: As in `load_data`.
+        **keywords: `seed`, `hold_out` and `min_class_count`, as in `load_data`.
 
     Yields:
         The data. Files extracted from archives are removed when the block ends.
     """
     with ExitStack() as cleanup:
-        keywords = get_data_keywords(arguments)
-        data = load_data(
-            path, seed=seed, min_class_count=min_class_count, cleanup=cleanup, **keywords
-        )
-        logger.info("%s", data.summarize())
+        data = load_data(path, cleanup=cleanup, **get_data_keywords(arguments), **keywords)
+        logger.info("%s", replace(data, unread=()).summarize())  # `load_data` has logged `unread`.
         yield data
 
 
@@ -213,64 +220,88 @@ def _get_decode_error(path: str) -> str | None:
     return None
 
 
+def _to_list(values: Sequence[object] | str | None) -> list[str]:
+    if isinstance(values, str | int | float):
+        return [str(values)]
+    return list(map(str, values or ()))
+
+
+def _replace_origins(text: str, origins: Mapping[str, str]) -> str:
+    for directory, origin in reversed(list(origins.items())):  # A zip may hold Parquet files.
+        text = text.replace(directory, origin)
+    return text
+
+
+def _describe_unread(unread: Sequence[str]) -> str:
+    return "Not read: " + format_list(unread, 20, "; ")
+
+
 def _describe_split(images: LabelledImages, source: str) -> str:
-    description = f"{len(images):,} images from {source}"
-    return f"{description}, such as {images.paths[0]}" if len(images) else description
+    if not len(images):
+        return "no images"
+    description = f"{len(images):,} images from {source}, such as {images.paths[0]}"
+    if unknown_count := images.sparse_labels.count(UNKNOWN).sum():
+        fraction = unknown_count / len(images) / len(images.class_names)
+        description += f"; {unknown_count:,} labels ({fraction:.0%}) are unknown"
+    return description
 
 
-def _convert_annotations(
-    sources: list[Annotations], data_format: str, multi_label: bool
-) -> list[LabelledImages]:
-    """Convert all splits to multi-label data, or all to single-label data."""
-    splits = [
+def _convert_splits(
+    splits: Splits, multi_label: bool, merge_classes: bool
+) -> tuple[LabelledImages, LabelledImages]:
+    """Give both splits the same classes and label type. The second may be empty."""
+    sources = splits.train, splits.val or Annotations("no split")
+    train, val = (
         LabelledImages(PathList(source.paths), source.to_sparse_labels(), source.class_names)
         for source in sources
-    ]
-    is_single_label = [
-        (np.diff(split.sparse_labels.positives.indptr) == 1).all() for split in splits
-    ]
-    if data_format == "class-directories":
-        if multi_label:
-            return [_merge_duplicates(split) for split in splits]
-        if not all(is_single_label):
-            raise InputError(
-                f"{sources[-1].description} is multi-label, but the training set is single-label; "
-                "pass --multi-label"
-            )
-    if multi_label or sources[0].multi_label or not all(is_single_label):
-        return splits
-    return [
-        LabelledImages(
-            s.paths, torch.tensor(s.sparse_labels.positives.indices).long(), s.class_names
-        )
-        for s in splits
-    ]
-
-
-def _merge_duplicates(images: LabelledImages) -> LabelledImages:
-    """Replace identical files by the first of them, with the union of their labels."""
-    first, rows = np.unique(find_duplicate_groups(images.paths.strings), return_inverse=True)
-    labels = images.sparse_labels
-    shape = len(first), labels.num_classes
-    merged = SparseLabels.from_pairs(
-        rows[labels.positives.nonzero()[0]], labels.positives.indices, shape
     )
-    return LabelledImages([images.paths.strings[i] for i in first], merged, images.class_names)
+    is_single_label = all(
+        (labels.positives.sum(1) == 1).all() and not labels.has_unknown
+        for labels in (train.sparse_labels, val.sparse_labels)
+    )
+    if not is_single_label and not multi_label and splits.data_format == "class-directories":
+        raise InputError(
+            f"{sources[1].description} is multi-label, but the training set is single-label; "
+            "pass --multi-label"
+        )
+    if is_single_label and not multi_label and not splits.train.multi_label:
+        train, val = train.to_single_label(), val.to_single_label()
+    if merge_classes:
+        class_names = list(dict.fromkeys([*train.class_names, *val.class_names]))
+        train = train.with_classes(class_names, splits.train.missing_label)
+    elif train.multi_label and not splits.train.has_class_list:
+        val = _drop_unseen_classes(val, train.class_names)
+    try:
+        return train, val.with_classes(train.class_names, sources[1].missing_label)
+    except InputError as error:
+        raise InputError(f"{sources[1].description} has {error}") from None
 
 
-def _drop_unseen_labels(val: LabelledImages, class_names: Sequence[str]) -> LabelledImages:
-    """Drop labels that occur only in `val`, as rare tags do in formats with no class list.
+def _drop_unseen_classes(val: LabelledImages, class_names: Sequence[str]) -> LabelledImages:
+    """Drop classes that occur only in `val`, as rare tags do in formats with no class list.
 
-    If they are at least half of its labels, the two sets disagree, and `val` is returned as is.
+    If they have at least half of its labels, the two sets disagree, and `val` is returned as is.
     """
-    labels, known = val.sparse_labels, set(class_names)
-    is_known = np.array([name in known for name in val.class_names])[labels.positives.indices]
-    if is_known.all() or is_known.mean() <= 0.5:
+    counts, known = dict(zip(val.class_names, val.class_counts(), strict=True)), set(class_names)
+    unseen = [name for name, count in counts.items() if count and name not in known]
+    if not unseen or 2 * sum(map(counts.__getitem__, unseen)) >= sum(counts.values()):
         return val
-    unseen = [val.class_names[index] for index in np.unique(labels.positives.indices[~is_known])]
     logger.warning("Ignored, as only validation images have them: %s", format_list(unseen))
-    pairs = labels.positives.nonzero()[0][is_known], labels.positives.indices[is_known]
-    return LabelledImages(val.paths, SparseLabels.from_pairs(*pairs, labels.shape), val.class_names)
+    labels = val.sparse_labels.select_classes([name in known for name in counts])
+    return LabelledImages(val.paths, labels, [name for name in counts if name in known])
+
+
+def _validate_training_labels(train: LabelledImages, source: str, min_class_count: int) -> None:
+    if len(train.class_names) < min_class_count and not train.multi_label:
+        raise InputError(
+            f"Single-label training requires at least {min_class_count} classes; {source} "
+            f"contains {train.class_names}"
+        )
+    if train.sparse_labels.has_unknown and not train.sparse_labels.count(NEGATIVE).any():
+        raise InputError(
+            f"{source} has only positive and unknown labels, so a model would predict every class. "
+            "Add negative labels, or pass --negative-label '' if unlisted classes are absent."
+        )
 
 
 def _has_same_labels(labels: SparseLabels, first: SupportsIndex, second: SupportsIndex) -> bool:

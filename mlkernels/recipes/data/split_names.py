@@ -1,4 +1,4 @@
-"""Recognition of split names such as `training_set`, `val2017` and `instances_Test`."""
+"""Recognition of split and directory names, such as `training_set`, `val2017` and `images`."""
 
 import re
 from collections.abc import Iterable
@@ -8,6 +8,9 @@ _SPLIT_BY_TOKEN = {
     **dict.fromkeys(["val", "valid", "validation", "validate", "dev", "eval"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+# Directory names that give the role of their files, and so are not class names.
+IMAGE_DIRECTORY_NAMES = {"images", "image", "img", "imgs", "jpegimages", "data"}
+ANNOTATION_DIRECTORY_NAMES = {"annotations", "annotation", "labels", "label", "masks", "mask"}
 _TOKEN = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _GENERIC_SUFFIX = re.compile(r"(set|data|dataset|images|imgs)$")
 

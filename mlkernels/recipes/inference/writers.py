@@ -11,8 +11,7 @@ from typing import TextIO
 
 from mlkernels.recipes.atomic_files import write_atomically
 from mlkernels.recipes.data import format_sidecar, get_sidecar_path
-from mlkernels.recipes.data.readers.label_text import join_labels
-from mlkernels.recipes.data.readers.sidecars import find_sidecar
+from mlkernels.recipes.data.label_text import find_sidecar, join_labels
 from mlkernels.recipes.inference.predictor import Prediction
 
 # With leading apostrophes too, so that removing one apostrophe is the exact inverse.
@@ -115,7 +114,7 @@ class SidecarWriter(Writer):
     def write(self, prediction: Prediction) -> None:
         sidecar = _locate_sidecar(prediction.path)
         self._check_replaceable(sidecar)  # It may have appeared since `reserve`.
-        write_atomically(sidecar, format_sidecar(prediction.labels).encode())
+        write_atomically(sidecar, format_sidecar(prediction.labels, self.class_names).encode())
 
     def _check_replaceable(self, sidecar: str) -> None:
         if not self.overwrite and os.path.lexists(sidecar):

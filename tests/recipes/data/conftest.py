@@ -28,7 +28,7 @@ def get_labels(tmp_path):
     def get(*splits):
         return {
             path.relative_to(tmp_path).as_posix(): sorted(
-                images.class_names[index] for index in images.sparse_labels[row].nonzero()
+                images.class_names[index] for index in (images.sparse_labels[row] == 1).nonzero()
             )
             for images in splits
             for row, path in enumerate(images.paths)

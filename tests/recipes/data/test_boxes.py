@@ -105,6 +105,9 @@ def test_yolo_layouts(write_files, get_labels, config, images, labels):
         ({"labels/0.txt": f"2 {YOLO_BOX}", "a.yaml": "nc: 1\rnames: [a]\r"}, "class id 2"),
         ({"labels/0.txt": f"0 {YOLO_BOX}", "classes.txt": ""}, "lists no class names"),
         ({"a.yaml": "names: [a"}, "not valid YAML"),
+        ({"a.yaml": "names: " + "[" * 600 + "]" * 600}, "not valid YAML"),
+        ({"a.yaml": "nc: 99999999999"}, "exceeds the maximum"),
+        ({"a.json": format_coco(None)}, 'must have a "bbox"'),
         ({"Annotations/0.xml": "<annotation><object>"}, "not valid XML"),
         ({"Annotations/0.xml": format_voc("")}, "without a <name>"),
         ({"a.json": format_coco([1, 2])}, 'must have a "bbox"'),
@@ -150,3 +153,29 @@ def test_boxes_follow_the_exif_orientation(tmp_path, orientation, suffix, frame)
     train, _ = load_boxes(tmp_path, box_frame=frame if orientation <= 4 else None)
     assert_close(train.targets[0]["boxes"], torch.tensor([upright.getbbox()]).float())
     assert train.image_sizes == [(upright.height, upright.width)]
+
+
+def test_yolo_class_count_without_names(write_files):
+    texts = {"labels/0.txt": f"1 {YOLO_BOX}", "data.yaml": "nc: 2"}
+    assert load_boxes(write_files("images/0.png", texts=texts))[0].class_names == ["0", "1"]
+
+
+@pytest.mark.parametrize("keypoints", ["0.1 0.1 2", "0.1 0.1 2 0 0 0"])
+def test_yolo_keypoints_are_not_a_polygon(write_files, keypoints):
+    texts = {"labels/0.txt": f"0 {YOLO_BOX} {keypoints}", "classes.txt": "a"}
+    train, _ = load_boxes(write_files("images/0.png", texts=texts))
+    assert_close(train.targets[0]["boxes"], BOX)
+
+
+@pytest.mark.parametrize("key", ["names", "train", "path"])
+def test_yaml_aliases_are_not_expanded(write_files, key):
+    lines = ["a0: &a0 [x]", *(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 10}]" for i in range(5))]
+    lines += [f"{k}: {'*a5' if k == key else '[.]'}" for k in ("names", "train", "path")]
+    with pytest.raises(InputError, match=f"{key} must be [a-z ,]+$"):
+        load_data(write_files(texts={"data.yaml": "\n".join(lines)}))
+
+
+def test_camera_trap_background_image_has_no_boxes(write_files):
+    document = json.loads(format_coco(None, names=("dog",)).replace("dog", "empty"))
+    train, _ = load_boxes(write_files("0.png", texts={"a.json": json.dumps(document)}))
+    assert train.targets[0]["boxes"].shape == (0, 4)

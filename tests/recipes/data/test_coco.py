@@ -47,7 +47,7 @@ def test_validation_labels_on_training_files_raise(tmp_path):
 
 def test_images_in_another_directory(tmp_path):
     path = write_coco(tmp_path / "a/labels.json", create_coco(LABELS * 4), tmp_path / "b/c/d")
-    with pytest.raises(InputError, match=r"such as 0\.png.*--images"):
+    with pytest.raises(InputError, match=r"20 of the 20 images .*: 0\.png.*--images"):
         load_data(path)
     for directory in ("b/c/d", "b"):
         data = load_data(path, images=tmp_path / directory)
@@ -57,7 +57,7 @@ def test_images_in_another_directory(tmp_path):
 def test_equally_likely_image_directories_raise(tmp_path):
     for directory in ("day", "night"):
         path = write_coco(tmp_path / "labels.json", create_coco(LABELS), tmp_path / directory)
-    with pytest.raises(InputError, match=r"in both .*day and .*night"):
+    with pytest.raises(InputError, match=r"matches both .*day.* and .*night"):
         load_data(path)
 
 
@@ -79,7 +79,7 @@ def test_exporter_paths(tmp_path, template):
     [
         (["a/0.png", "b/0.png"], "both resolve to"),
         (["0.png", "9.png"], "1 of the 2 images .*: 9.png"),
-        (["0", "1"], "'1' matches"),
+        (["0", "1"], "'1' in .* matches both"),
     ],
 )
 def test_unresolvable_names_raise(write_files, names, message):
@@ -111,10 +111,9 @@ def test_categories_with_one_name_stay_separate(tmp_path):
         (lambda d: json.dumps(d | {"annotations": []}), 'no "annotations"'),
         (lambda d: json.dumps(d | {"categories": [{"id": 1}]}), r'categories\[0\] has no "name"'),
         (lambda d: json.dumps(d | {"annotations": [{"image_id": 1}]}), 'no "category_id"'),
-        (lambda d: json.dumps(d | {"images": d["images"][1:]}), r"\[0\] names image 10"),
-        (lambda d: json.dumps(d | {"categories": d["categories"][:1]}), "names category 7"),
+        (lambda d: json.dumps(d | {"images": d["images"][1:]}), "refers to image 10"),
+        (lambda d: json.dumps(d | {"categories": d["categories"][:1]}), "refers to category 7"),
         (lambda d: json.dumps(d | {"images": d["images"] * 2}), "more than once"),
-        (lambda d: json.dumps(d | {"predictions": d["annotations"]}), "records outside"),
     ],
 )
 def test_malformed_file_raises(tmp_path, corrupt, message):

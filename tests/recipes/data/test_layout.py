@@ -53,7 +53,9 @@ def test_unrelated_files_are_skipped_with_a_warning(write_files, get_labels, cap
     data = load_data(root)
     assert list(get_labels(data.train).values()) == [["a"], ["a"], ["b"]]
     assert get_labels(data.val) == {"wrapper/Valid/b/0.png": ["b"]}
-    assert "a/Thumbs.db, labels.json, unsorted.png" in caplog.text
+    for text in ["cover.png and 1 more .png files", "README.md", "a/Thumbs.db", "labels.json"]:
+        assert text in caplog.text
+        assert text in data.summarize()
     assert "no validation image: a" in caplog.text
 
 
@@ -92,7 +94,7 @@ def test_split_directories(write_files, train, val, other):
 def test_unlabeled_directory_is_not_used(write_files, caplog, directory):
     data = load_data(write_files(*list_images("train/a", "train/b", directory, count=5)))
     assert (data.task.class_names, len(data.train), len(data.val)) == (["a", "b"], 8, 2)
-    assert "Not used" in caplog.text
+    assert f"Not read: {directory.split('/')[0]}/ (5 files)" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -115,7 +117,7 @@ def test_class_directories_with_other_labels_need_data_format(write_files, data_
     images = list_images("a", "b")
     texts = {
         "sidecars": {path.replace(".png", ".txt"): "x, y" for path in images},
-        "table": {"list.csv": "path,tags\n" + "".join(f"{path},x y\n" for path in images)},
+        "table": {"list.csv": "path,tags\n" + "".join(f'{path},"x, y"\n' for path in images)},
     }
     root = write_files(*images, texts=texts[data_format])
     with pytest.raises(InputError, match="--data-format"):
@@ -187,10 +189,10 @@ def test_unusable_directories_raise(write_files, directories, options, message):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("labels.jsonl", "", "labels.jsonl is empty"),
-        ("Annotations/0.xml", "<a/>", "0.xml has no Pascal VOC"),
+        ("labels.jsonl", "", "labels.jsonl has no rows"),
+        ("Annotations/0.xml", "<a/>", "0.xml is not a directory of Pascal VOC"),
         ("train.json", '{"0.png": ["cat"]}', "train.json is not COCO JSON"),
-        ("data.yaml", "names: [a]".encode("utf-16"), "data.yaml is UTF-16"),
+        ("data.yaml", "names: [a]".encode("utf-16"), "data.yaml is not UTF-8"),
         ("labels.xlsx", "PK", "labels.xlsx is a spreadsheet"),
     ],
 )

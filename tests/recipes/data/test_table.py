@@ -1,12 +1,14 @@
 """The table and sidecar readers."""
 
+import io
 import json
-import random
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 from mlkernels.recipes import InputError, check_images, load_data
-from mlkernels.recipes.data import format_sidecar, get_sidecar_path
+from mlkernels.recipes.inference.writers import STREAM_WRITERS, Prediction
 
 IMAGES = [f"images/{index}.png" for index in range(3)]
 EXPECTED = dict(zip(IMAGES, [["car", "traffic light"], [], ["car"]], strict=True))
@@ -31,7 +33,7 @@ def read_table(write_files, get_labels):
         'image_name,tags\n0,"car,traffic light"\n1,N/A\n2,car',
         "\ufeffLabels, 2024\r\n\r\nFile Name;Tags;\r\n"
         "0.png;car,traffic light;\r\n;;\r\n1.png\r\n2.png;car",
-        "sep=;\npath\tlabel\nimages\\0.png\tcar|traffic light\n./images/1.png\t\nimages/2.png\tcar",
+        "sep=;\npath\tlabels\nimages\\0.png\tcar|traffic light\n./images/1.png\t\n2.png\tcar",
         ",id,labels\n0,0,\"['car', 'traffic light']\"\n1,1,[]\n2,2,['car']",
         "id,labels\n0,['car' 'traffic light']\n1,[]\n2,['car']",
         "filename,width,class,xmin\n"
@@ -108,7 +110,9 @@ def test_empty_single_label_is_skipped_with_a_warning(read_table, caplog):
 @pytest.mark.parametrize(
     ("column", "cells", "separator", "expected"),
     [
-        ("tags", ["a b", "c", "c"], None, ["a", "b"]),
+        ("tags", ["a b", "a", "b"], None, ["a", "b"]),
+        ("tags", ["a b", "c", "c"], None, ["a b"]),
+        ("label", ["tench, Tinca tinca", "c", "c"], None, ["tench, Tinca tinca"]),
         ("tags", ["a b", "c", "c"], "none", ["a b"]),
         ("labels", ["a b", "c", "c"], None, ["a b"]),
         ("labels", ["a b", "a", "b"], "space", ["a", "b"]),
@@ -129,11 +133,11 @@ def test_validation_table_uses_the_training_separator(write_files, get_labels):
 
 
 def test_rare_validation_tag_is_ignored_with_a_warning(write_files, get_labels, caplog):
-    texts = {"train.csv": "id,tags\n0,a b", "val.csv": "id,tags\n1,a b rare"}
+    texts = {"train.csv": "id,tags\n0,a\n0,b", "val.csv": 'id,tags\n1,"a,b,rare"'}
     assert get_labels(load_data(write_files(*IMAGES, texts=texts)).val) == {IMAGES[1]: ["a", "b"]}
     assert "only validation images have them: rare" in caplog.text
     with pytest.raises(InputError, match="the training set lacks: A, B"):
-        load_data(write_files(texts={"val.csv": "id,tags\n1,A B"}))
+        load_data(write_files(texts={"val.csv": "id,tags\n1,A\n1,B"}))
 
 
 def test_table_of_ids_is_found_in_its_directory(write_files):
@@ -169,19 +173,18 @@ def test_kaggle_layout_ignores_the_unlabeled_test_set(write_files):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("id,label\n0,\x1b[32ma", "control character"),
+        ("id,label\n0,\x1ba", "control character"),
         ("0.png,a\n1.png,b", "no header row"),
         ("scan,label\n0,a", "--image-column"),
         ("id,color,shape\n0,red,round", "--label-column"),
-        ("id,a,b,c\n0,1,0,-1\n1,0,1,0", "'c' is not 0/1: line 2 has '-1'"),
+        ("id,a,b,c\n0,1,0,u\n1,0,1,0", "'c' is not 0/1: line 2 has 'u'.*--unknown-label"),
         ("id,a,b\n0,1,0\n1,,1", "line 3: column 'a' is empty"),
         ("id,a,a\n0,1,0", "several label columns named a"),
         ("id,labels\n0,a\n1,a,b", "line 3: expected 2 cells, got 3"),
         ('id,labels\n0,"a\n1,b\n', "unexpected end of data"),
         ("id,labels\n,a", "line 2: expected an image name"),
         ("id,labels\n0,a b\n1,a\n2,b", "--label-separator space"),
-        ('id,label\n0,"tench, Tinca tinca"\n1,b', "one label or several"),
-        ('id,labels\n0,"a,b"\n1,a;b', "separated by ','.* and ';'"),
+        ("id,tags\n0,a b\n1,a\n2,a", "--label-separator space: 2 classes"),
         ("id,tags,split\n0,a,train\n1,a,later", "expected train, val or test"),
         ("id,labels\n0,grün".encode("cp1252"), "not UTF-8"),
     ],
@@ -198,14 +201,37 @@ def test_sidecars(write_files, get_labels, caplog, text):
     texts = {"images/0.txt": text, "images/1.txt": "", "images/2.png.txt": "car"}
     root = write_files(*IMAGES, "images/3.png", texts=texts)
     assert get_labels(load_data(root, root).train) == EXPECTED
-    assert "no .txt sidecar" in caplog.text
+    assert "no sidecar" in caplog.text
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_format_sidecar_round_trip(write_files, get_labels, seed):
-    rng = random.Random(seed)
-    names = ["traffic light", "a, b", "a;b", "a|b", '12" pizza', "[1]", ";)", "käfer", '"x"', "7"]
-    expected = {path: sorted(rng.sample(names, rng.randint(1, 1 + seed % 3))) for path in IMAGES}
-    texts = {get_sidecar_path(path): format_sidecar(labels) for path, labels in expected.items()}
-    root = write_files(*IMAGES, texts=texts)
-    assert get_labels(load_data(root, root).train) == expected
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["NA", "EU", "NA;EU"], [["NA"], ["EU"], ["EU", "NA"]]),
+        (["NA", "a", "a"], [[], ["a"], ["a"]]),
+    ],
+)
+def test_na_is_a_class_only_if_a_list_has_it(read_table, cells, expected):
+    text = "id,tags\n" + "".join(f"{index},{cell}\n" for index, cell in enumerate(cells))
+    assert list(read_table(text)[0].values()) == expected
+
+
+def test_long_cell(read_table):
+    assert len(read_table("id,label,mask\n0,a,\n1,b," + "1 2 " * 40_000)[0]) == 2
+
+
+@pytest.mark.parametrize("writer_name", ["csv", "jsonl"])
+def test_predictions_round_trip(read_table, writer_name):
+    names = ["+ve", "'=x", "red hat", "a, b", "a;b", "NA", "[1]", "label"]
+    for expected in (
+        [names[:4], [], names[4:]],
+        [[name] for name in names[::2][:3]],
+        [["NA"], ["[1]"], []],
+    ):
+        stream = io.StringIO()
+        writer = STREAM_WRITERS[writer_name](stream, names)
+        for path, labels in zip(IMAGES, expected, strict=True):
+            indices = list(map(names.index, labels))
+            writer.write(Prediction(Path(path), names, np.full(len(names), 0.25), indices))
+        actual, _ = read_table(stream.getvalue(), f"predictions.{writer_name}")
+        assert list(actual.values()) == list(map(sorted, expected))

@@ -1,0 +1,1 @@
+"""Tables: their file formats, the roles of their columns, and the labels in their cells."""
