@@ -8,15 +8,18 @@ import pytest
 import torch
 from scipy.optimize import linear_sum_assignment
 
-from devtools import DEVICE
+from devtools import DEVICE, ON_GPU
 from mlkernels import use_backend
 from mlkernels.ops import linear_assignment
+from tests.harness.interpreter import checked_interpreter
 
 COST_FACTORIES = {
     "normal": torch.randn,
     "ties": lambda *shape: torch.randint(3, shape).float(),
     "equal": torch.ones,
     "rank one": lambda B, Q, M: torch.rand(B, Q, 1) * torch.rand(B, 1, M),  # Long augmenting paths.
+    "shared preferences": lambda B, Q, M: 20 * torch.randn(B, Q, 1) + torch.randn(B, Q, M),
+    "shared, transposed": lambda B, Q, M: 20 * torch.randn(B, 1, M) + torch.randn(B, Q, M),
     "last bits": lambda *shape: 2**20 + torch.randint(8, shape) / 8,
     "wide range": lambda *shape: torch.randn(shape) * 10.0 ** torch.randint(-3, 4, shape),
     "near overflow": lambda *shape: (2 * torch.rand(shape) - 1) * 3e38,
@@ -54,6 +57,23 @@ def test_total_equals_scipy(backend, distribution):
 @pytest.mark.parametrize(("Q", "M", "distribution"), [(900, 300, "normal"), (100, 130, "ties")])
 def test_total_equals_scipy_on_large_matrices(backend, Q, M, distribution):
     assert_optimal(COST_FACTORIES[distribution](1, Q, M), [M])
+
+
+def test_large_costs_that_are_avoidable_do_not_absorb_the_others(backend):
+    """The last query is affordable for one target alone, so its mean cost is about 1e18."""
+    cost = torch.randn(4, 12, 12)
+    cost[:, -1, 1:] = 1e18
+    assert_optimal(cost, [12] * 4)
+
+
+@pytest.mark.skipif(ON_GPU, reason="it counts the interpreter's loads")
+def test_shared_preferences_do_not_take_quadratically_many_steps():
+    """Each step loads one row. From duals of zero, the searches take about M * M / 2 steps."""
+    Q, M = 100, 50
+    cost = 100 * torch.randn(1, Q, 1) + torch.randn(1, Q, M)
+    with checked_interpreter() as stats, use_backend("triton"):
+        linear_assignment(cost)
+    assert stats.bytes_loaded / (4 * Q) < 7 * M
 
 
 @pytest.mark.parametrize("scale", [0, 1e-30, 1, 1e37])
