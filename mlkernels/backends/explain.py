@@ -25,8 +25,7 @@ def explain(device: torch.device | str | None = None, dtype: torch.dtype | None 
     for op in sorted(selection.OP_REGISTRY):
         lines += _describe_op(op, request, device, dtype)
     if device.type == "cuda":
-        tables = [_describe_table(table) for table in tuning.get_tables(device)]
-        lines += tables or ["No tuning table for this GPU: defaults apply. See `mlkernels tune`."]
+        lines.append(_describe_table(tuning.get_table(device)))
     return "\n".join(lines)
 
 
@@ -35,8 +34,8 @@ def _describe_op(op: str, request: str, device: torch.device, dtype: torch.dtype
         selected = selection.select_backend(op, request, device, dtype)
     except RuntimeError as error:
         return [f"  {op}: raises. {error}"]
-    match = selected != request and tuning.find_backend_entry(op, device, dtype, ())
-    lines = [f"  {op}: {selected}" + (f" ({_get_table_label(match[1])})" if match else "")]
+    is_tuned = selected != request and tuning.find_backend_entry(op, device, dtype, ())
+    lines = [f"  {op}: {selected}" + (" (tuning table)" if is_tuned else "")]
     priority = selection.get_backend_priority(op, device)
     for index, backend in enumerate(priority):
         if backend == selected:
@@ -51,10 +50,8 @@ def _describe_op(op: str, request: str, device: torch.device, dtype: torch.dtype
     return lines
 
 
-def _get_table_label(table: TuningTable) -> str:
-    return "shipped table" if table.is_shipped else "user's table"
-
-
-def _describe_table(table: TuningTable) -> str:
+def _describe_table(table: TuningTable | None) -> str:
+    if table is None:
+        return "No tuning table for this GPU: defaults apply. See `mlkernels tune`."
     versions = ", ".join(f"{name} {version}" for name, version in table.versions.items())
-    return f"The {_get_table_label(table)} is {table.path}, measured with {versions}."
+    return f"The tuning table is {table.path}, measured with {versions}."

@@ -197,15 +197,9 @@ def lacks_tensor_cores(op: str, backend: str, device: torch.device, dtype: torch
 def _get_measured_ranking(
     op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]
 ) -> list[str]:
-    match = tuning.find_backend_entry(op, device, dtype, sizes)
-    if match is None:
-        return []
-    entry, table = match
-    ranking = [name for name in entry.ranking if name in ("torch", *OP_REGISTRY[op].backends)]
-    if table.is_shipped and get_backend_priority(op, device)[0] == "triton" and "cuda" in ranking:
-        # A shipped table must not trigger a build of the extension; only the user's table may.
-        ranking = [*(name for name in ranking if name != "cuda"), "cuda"]
-    return ranking
+    entry = tuning.find_backend_entry(op, device, dtype, sizes)
+    backends = ("torch", *OP_REGISTRY[op].backends)
+    return [name for name in entry.ranking if name in backends] if entry else []
 
 
 def _validate_request(backend: str, source: str) -> str:

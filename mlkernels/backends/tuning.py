@@ -14,7 +14,7 @@ from mlkernels.backends.tuning_table import (
     TuningTable,
     find_nearest_entry,
     get_precision,
-    load_tables,
+    load_table,
 )
 
 
@@ -55,10 +55,9 @@ def select_config[Config: tuple[int, ...]](
     if (forced := state.forced_candidates) is not None:
         index = forced if isinstance(forced, int) else forced.get(problem, 0)
         return candidates[min(index, len(candidates) - 1)]
-    for table in get_tables(x.device):
-        if entry := find_nearest_entry(table.configs, problem):
-            matches = (config for config in candidates if config_to_dict(config) == entry.config)
-            return next(matches, candidates[0])
+    if (table := get_table(x.device)) and (entry := find_nearest_entry(table.configs, problem)):
+        matches = (config for config in candidates if config_to_dict(config) == entry.config)
+        return next(matches, candidates[0])
     return candidates[0]
 
 
@@ -67,31 +66,27 @@ def config_to_dict(config: Any) -> dict[str, int]:
     return dict(config._asdict())
 
 
-def get_tables(device: torch.device) -> tuple[TuningTable, ...]:
-    """Return the tuning tables for `device`, by priority."""
-    return load_tables(get_device_properties(device).name)
+def get_table(device: torch.device) -> TuningTable | None:
+    """Return the user's tuning table for `device`, or None."""
+    return load_table(get_device_properties(device).name)
 
 
 def find_backend_entry(
     op: str, device: torch.device, dtype: torch.dtype, sizes: tuple[int, ...]
-) -> tuple[BackendEntry, TuningTable] | None:
-    """Return the measurement of `op` that is nearest to `sizes`, and its table; or None."""
+) -> BackendEntry | None:
+    """Return the measurement of `op` that is nearest to `sizes`, or None."""
+    table = get_table(device)
     problem = Entry(op, get_precision(device, dtype), sizes)
-    for table in get_tables(device):
-        if entry := find_nearest_entry(table.backends, problem):
-            return entry, table
-    return None
+    return find_nearest_entry(table.backends, problem) if table else None
 
 
 def get_backend_error(
     op: str, backend: str, device: torch.device, dtype: torch.dtype
 ) -> str | None:
     """Return how `backend` failed in `mlkernels tune` at any size of `op`, or None."""
-    key = op, get_precision(device, dtype)
-    for table in get_tables(device):
-        if entries := [entry for entry in table.backends if (entry.name, entry.precision) == key]:
-            return next((e.errors[backend] for e in entries if backend in e.errors), None)
-    return None
+    key, table = (op, get_precision(device, dtype)), get_table(device)
+    entries = [e for e in table.backends if (e.name, e.precision) == key] if table else []
+    return next((entry.errors[backend] for entry in entries if backend in entry.errors), None)
 
 
 def record_op_lookup(
@@ -102,9 +97,9 @@ def record_op_lookup(
         state.lookups.ops.append(Entry(op, get_precision(device, dtype), sizes))
 
 
-def reload_tables() -> None:
-    """Read the tables from disk again at their next use."""
-    load_tables.cache_clear()
+def reload_table() -> None:
+    """Read the table from disk again at its next use."""
+    load_table.cache_clear()
     state.generation += 1
 
 
@@ -118,7 +113,7 @@ def record_lookups() -> Iterator[Lookups]:
 
 @contextmanager
 def force_candidates(indices: int | dict[Entry, int]) -> Iterator[None]:
-    """Ignore the tables' configurations in the block, in the whole process.
+    """Ignore the table's configurations in the block, in the whole process.
 
     Args:
         indices: One candidate index for all kernels, clamped to each kernel's last candidate; or

@@ -1,4 +1,4 @@
-"""Tuning tables: their contents, their JSON files and the order in which they are read."""
+"""Tuning tables: their contents and their JSON files."""
 
 import json
 import math
@@ -17,7 +17,6 @@ import torch
 from mlkernels.backends.triton import allows_tf32
 
 TUNING_DIR_ENV_VAR = "MLKERNELS_TUNING_DIR"
-SHIPPED_DIRECTORY = Path(__file__).with_name("tables")
 FORMAT_VERSION = 1
 MAX_SIZE_RATIO = 4  # An entry applies where each size is within this factor of the measured one.
 
@@ -59,11 +58,6 @@ class TuningTable:
     backends: list[BackendEntry] = field(default_factory=list)
     configs: list[ConfigEntry] = field(default_factory=list)
     path: Path | None = field(default=None, compare=False)
-
-    @property
-    def is_shipped(self) -> bool:
-        """Whether the table is part of the package."""
-        return self.path is not None and self.path.parent == SHIPPED_DIRECTORY
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -138,20 +132,12 @@ def get_user_table_path(gpu: str) -> Path:
 
 
 @cache
-def load_tables(gpu: str) -> tuple[TuningTable, ...]:
-    """Return the tables for the GPU model `gpu` by priority: the user's, then the shipped one.
-
-    A shipped table applies to any torch and Triton version. It can only reorder the backends and
-    candidates that the installed package offers, all of which must be correct on each version.
-    """
-    if not gpu:
-        return ()
-    tables = []
-    for path in (get_user_table_path(gpu), *sorted(SHIPPED_DIRECTORY.glob("*.json"))):
-        try:
-            tables.append(TuningTable.load(path))
-        except (FileNotFoundError, NotADirectoryError):
-            continue
-        except (OSError, ValueError) as error:
-            warnings.warn(f"{error}; it is ignored. Run `mlkernels tune` again.", stacklevel=2)
-    return tuple(table for table in tables if table.gpu == gpu)
+def load_table(gpu: str) -> TuningTable | None:
+    """Return the user's table for the GPU model `gpu`, or None."""
+    try:
+        return TuningTable.load(get_user_table_path(gpu)) if gpu else None
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError) as error:
+        warnings.warn(f"{error}; it is ignored. Run `mlkernels tune` again.", stacklevel=2)
+        return None

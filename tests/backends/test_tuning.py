@@ -23,22 +23,20 @@ CANDIDATES = [Config(16), Config(32), Config(64)]
 
 @pytest.fixture
 def install_table(mock_gpu, monkeypatch, tmp_path):
-    """`install_table(*entries, is_shipped=False)` writes a table for an emulated H100."""
+    """`install_table(*entries)` writes a table for an emulated H100."""
     mock_gpu("sm_90", name=GPU_NAME)
     monkeypatch.setenv(tuning_table.TUNING_DIR_ENV_VAR, str(tmp_path / "user"))
-    monkeypatch.setattr(tuning_table, "SHIPPED_DIRECTORY", tmp_path / "shipped")
 
-    def install(*entries, is_shipped=False, gpu=GPU_NAME):
+    def install(*entries, gpu=GPU_NAME):
         table = TuningTable(gpu, {"triton": "3.6"})
         for entry in entries:
             (table.configs if isinstance(entry, ConfigEntry) else table.backends).append(entry)
-        user_path = tuning_table.get_user_table_path(gpu)
-        table.save(tmp_path / "shipped" / "gpu.json" if is_shipped else user_path)
-        tuning.reload_tables()
+        table.save(tuning_table.get_user_table_path(gpu))
+        tuning.reload_table()
 
-    tuning.reload_tables()
+    tuning.reload_table()
     yield install
-    tuning.reload_tables()
+    tuning.reload_table()
 
 
 def make_ranking_entry(*ranking, sizes=SIZES, errors=None):
@@ -58,15 +56,15 @@ def select_block(sizes=SIZES):
     return tuning.select_config("kernel", X, sizes, CANDIDATES).block
 
 
-def test_user_table_then_shipped_table_then_defaults(install_table):
+def test_table_overrides_the_defaults(install_table):
     assert (select_backend(), select_block()) == ("triton", 16)
     assert "No tuning table" in explain(GPU)
-    install_table(make_ranking_entry("torch", "triton"), configure(32), is_shipped=True)
+    install_table(make_ranking_entry("torch", "triton"), configure(32))
     assert (select_backend(), select_block()) == ("torch", 32)
-    assert "group_linear: torch (shipped table)\n    not triton: torch was measured" in explain(GPU)
+    assert "group_linear: torch (tuning table)\n    not triton: torch was measured" in explain(GPU)
     install_table(make_ranking_entry("cuda", "triton", "torch"), configure(64))
     assert (select_backend(), select_block()) == ("cuda", 64)
-    assert "group_linear: cuda (user's table)" in explain(GPU)
+    assert "group_linear: cuda (tuning table)" in explain(GPU)
     assert select_backend(dtype=torch.float32) == "triton"
     with use_backend("triton"):
         assert select_backend() == "triton"
@@ -109,15 +107,8 @@ def test_unavailable_fastest_backend_yields_to_the_next(install_table, mock_gpu)
     assert select_backend() == "triton"
 
 
-@pytest.mark.parametrize("second", ["triton", "torch"])
-def test_shipped_table_does_not_start_an_extension_build(install_table, second):
-    others = [second, *{"triton", "torch"} - {second}]
-    install_table(make_ranking_entry("cuda", *others), is_shipped=True)
-    assert select_backend() == second
-
-
 def test_table_of_another_gpu_or_version_is_ignored(install_table, monkeypatch):
-    install_table(make_ranking_entry("torch"), is_shipped=True, gpu="Another GPU")
+    install_table(make_ranking_entry("torch"), gpu="Another GPU")
     assert select_backend() == "triton"
     install_table(make_ranking_entry("torch"))
     monkeypatch.setattr(torch, "__version__", "99.0")
@@ -147,11 +138,3 @@ def test_candidates_are_recorded_and_forced(install_table):
         assert (select_block(), select_block((64, 99))) == (64, 16)
     assert select_block() == 32
     assert tuning.state.generation == generation + 6
-
-
-def test_shipped_tables_are_valid():
-    for path in tuning_table.SHIPPED_DIRECTORY.glob("*.json"):
-        table = TuningTable.load(path)
-        assert table.is_shipped
-        assert {entry.name for entry in table.backends} <= set(selection.OP_REGISTRY)
-        assert not any(entry.errors for entry in table.backends)

@@ -53,7 +53,7 @@ def run(arguments: Namespace) -> int:
         tqdm.write(tuner.tune(workload, dtype))
 
     TuningTable(gpu, get_versions(), tuner.backends, tuner.get_configs()).save(path)
-    tuning.reload_tables()
+    tuning.reload_table()
     print(f"Wrote {path}")
     for failure in tuner.failures:
         print(f"FAILED, and not selected: {failure}", file=sys.stderr)
