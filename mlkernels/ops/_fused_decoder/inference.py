@@ -81,8 +81,8 @@ def _plan_decoder(
     yield from query_attention.forward(q, k, v, mask, None, 0.0, attended, None)
 
     block_parameters = *matmul_parameters[4:], *norm_parameters
-    (h,) = yield from post_norm_block.plan_inference(
-        eps1, eps2, attended, residual, *block_parameters
+    (h,) = yield from post_norm_block.plan_forward(
+        False, 0.0, eps1, eps2, None, attended, residual, *block_parameters
     )
     h = h.view(B, G, D)
     if group_size is None:

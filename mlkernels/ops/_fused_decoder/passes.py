@@ -1,12 +1,13 @@
 """Planners for the steps that the fused functions share. Activations are contiguous and 2-D."""
 
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends.cuda import matmul
 
 from mlkernels.ops._add_layer_norm import triton_impl as add_layer_norm
 from mlkernels.ops._common.copies import create_like, ensure_contiguous
@@ -65,11 +66,17 @@ def compute_weight_grad(
     out = x.new_workspace(grad_out.shape[1], x.shape[1], dtype=dtype)
     if dtype is x.dtype:
         yield TorchCall(out, lambda a, b: torch.mm(a.t(), b), grad_out, x)
-    elif dtype is torch.float32 and x.device.type != "cpu":
-        yield TorchCall(out, lambda a, b: torch.mm(a.t(), b, out_dtype=dtype), grad_out, x)
     else:
-        yield TorchCall(out, lambda a, b: torch.mm(a.t(), b).to(dtype), grad_out, x)
+        yield TorchCall(out, partial(_multiply_transposed, dtype), grad_out, x)
     return out
+
+
+def _multiply_transposed(dtype: torch.dtype, a: Tensor, b: Tensor) -> Tensor:
+    """Return `a.T @ b` in `dtype`. cuBLAS cannot write float32 if it accumulates in float16."""
+    accumulates_in_half = a.dtype is torch.float16 and matmul.allow_fp16_accumulation
+    if dtype is not torch.float32 or a.is_cpu or accumulates_in_half:
+        return torch.mm(a.t(), b).to(dtype)
+    return torch.mm(a.t(), b, out_dtype=dtype)
 
 
 def apply_relu_dropout_(x: TensorSpec, seed: TensorSpec | None, p: float) -> Steps[TensorSpec]:
@@ -83,9 +90,9 @@ def backpropagate_relu_dropout_(
     grad: TensorSpec, bitmask: TensorSpec, p: float
 ) -> Steps[TensorSpec]:
     """Turn `grad` into the input's gradient in place, and return its partial column sums."""
-    partial = grad.new_workspace(relu_dropout.get_partial_count(bitmask), grad.shape[1])
-    yield from relu_dropout.backward(grad, bitmask, p, grad, partial)
-    return partial
+    sums = grad.new_workspace(relu_dropout.get_partial_count(bitmask), grad.shape[1])
+    yield from relu_dropout.backward(grad, bitmask, p, grad, sums)
+    return sums
 
 
 def apply_add_layer_norm(

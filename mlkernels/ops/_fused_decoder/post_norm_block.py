@@ -30,26 +30,47 @@ def apply(
     tensors = attended, residual, *parameters
     if p > 0 or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors)):
         return _PostNormBlock.apply(seeds, p, eps, *tensors)
-    return run_planner(plan_inference, [*eps, *tensors])[0]
+    return run_planner(plan_forward, [False, 0.0, *eps, None, *tensors])[0]
 
 
-def plan_inference(
-    eps1: float, eps2: float, attended: TensorSpec, residual: TensorSpec, *parameters: TensorSpec
-) -> Steps[tuple[TensorSpec]]:
-    """Plan the block without dropout or gradients. Both norms work in place."""
+def plan_forward(
+    is_differentiable: bool,
+    p: float,
+    eps1: float,
+    eps2: float,
+    seeds: TensorSpec | None,
+    attended: TensorSpec,
+    residual: TensorSpec,
+    *parameters: TensorSpec,
+) -> Steps[tuple[TensorSpec, ...]]:
+    """Return the output, and then the tensors that `_plan_backward` takes after `seeds`.
+
+    Unless `is_differentiable`, `p` must be 0, both norms work in place, and nothing is saved.
+    """
     out_weight, out_bias, weight1, bias1, weight2, bias2 = yield from cast_tensors(
         parameters[:6], attended.dtype
     )
     gamma1, beta1, gamma2, beta2 = parameters[6:]
+    seed1, hidden_seed, seed2 = passes.unbind_seeds(seeds, 3)
     attended = yield from ensure_contiguous(attended)
     residual = yield from ensure_contiguous(residual)
-    h = yield from passes.apply_linear(passes.flatten_rows(attended), out_weight, out_bias)
-    yield from passes.apply_add_layer_norm(h, residual, gamma1, beta1, None, 0.0, eps1, out=h)
-    # The GEMM's ReLU epilogue may turn NaN into 0, but a NaN in h survives in the residual.
-    hidden = yield from passes.apply_linear(h, weight1, bias1, _apply_linear_relu)
-    out = yield from passes.apply_linear(hidden, weight2, bias2)
-    yield from passes.apply_add_layer_norm(out, h, gamma2, beta2, None, 0.0, eps2, out=out)
-    return (out.view(*attended.shape[:-1], out.shape[1]),)
+
+    x1 = yield from passes.apply_linear(passes.flatten_rows(attended), out_weight, out_bias)
+    h = create_like(x1) if is_differentiable else x1
+    yield from passes.apply_add_layer_norm(x1, residual, gamma1, beta1, seed1, p, eps1, out=h)
+    if is_differentiable:
+        hidden = yield from passes.apply_linear(h, weight1, bias1)
+        bitmask = yield from passes.apply_relu_dropout_(hidden, hidden_seed, p)
+    else:  # The GEMM's ReLU epilogue may turn NaN into 0, but a NaN in h survives in the residual.
+        hidden = yield from passes.apply_linear(h, weight1, bias1, _apply_linear_relu)
+    x2 = yield from passes.apply_linear(hidden, weight2, bias2)
+    shape = *attended.shape[:-1], x2.shape[1]
+    out = create_like(x2, *shape) if is_differentiable else x2.view(*shape)
+    yield from passes.apply_add_layer_norm(x2, h, gamma2, beta2, seed2, p, eps2, out=out)
+    if not is_differentiable:
+        return (out,)
+    weights = out_weight, weight1, weight2, gamma1, gamma2
+    return out, attended, residual, x1, h, hidden, bitmask, x2, *weights
 
 
 class _PostNormBlock(torch.autograd.Function):
@@ -57,7 +78,7 @@ class _PostNormBlock(torch.autograd.Function):
     def forward(
         ctx: Any, seeds: Tensor | None, p: float, eps: tuple[float, float], *tensors: Tensor
     ) -> Tensor:
-        out, *saved = run_planner(_plan_forward, [p, *eps, seeds, *tensors])
+        out, *saved = run_planner(plan_forward, [True, p, *eps, seeds, *tensors])
         ctx.save_for_backward(seeds, *saved)
         ctx.options, ctx.ffn_dim = (p, *eps), len(tensors[4])
         ctx.residual_shape = tensors[1].shape
@@ -86,35 +107,6 @@ class _PostNormBlock(torch.autograd.Function):
             *(grad_out_weight, grad_out_bias, grad_weight1, grad_bias1, grad_weight2, grad_bias2),
             *(grad_gamma1, grad_beta1, grad_gamma2, grad_beta2),
         )
-
-
-def _plan_forward(
-    p: float,
-    eps1: float,
-    eps2: float,
-    seeds: TensorSpec | None,
-    attended: TensorSpec,
-    residual: TensorSpec,
-    *parameters: TensorSpec,
-) -> Steps[passes.Results]:
-    """Return the output, and then the tensors that `_plan_backward` takes after `seeds`."""
-    out_weight, out_bias, weight1, bias1, weight2, bias2 = yield from cast_tensors(
-        parameters[:6], attended.dtype
-    )
-    gamma1, beta1, gamma2, beta2 = parameters[6:]
-    seed1, hidden_seed, seed2 = passes.unbind_seeds(seeds, 3)
-    attended = yield from ensure_contiguous(attended)
-    residual = yield from ensure_contiguous(residual)
-
-    x1 = yield from passes.apply_linear(passes.flatten_rows(attended), out_weight, out_bias)
-    h, out = create_like(x1), create_like(x1, *attended.shape[:-1], x1.shape[1])
-    yield from passes.apply_add_layer_norm(x1, residual, gamma1, beta1, seed1, p, eps1, out=h)
-    hidden = yield from passes.apply_linear(h, weight1, bias1)
-    bitmask = yield from passes.apply_relu_dropout_(hidden, hidden_seed, p)
-    x2 = yield from passes.apply_linear(hidden, weight2, bias2)
-    yield from passes.apply_add_layer_norm(x2, h, gamma2, beta2, seed2, p, eps2, out=out)
-    weights = out_weight, weight1, weight2, gamma1, gamma2
-    return out, attended, residual, x1, h, hidden, bitmask, x2, *weights
 
 
 def _plan_backward(
