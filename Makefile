@@ -9,7 +9,7 @@ PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-oldest lint hooks docs docs-check install-check benchmarks gpu-check
-.PHONY: constraints
+.PHONY: constraints kernel-costs
 
 demo: .venv/installed
 	$(BIN)/mlkernels compare
@@ -53,6 +53,9 @@ install-check: $(UV)
 
 benchmarks: .venv/installed
 	$(BIN)/python -m pytest benchmarks/
+
+kernel-costs: .venv/installed
+	$(BIN)/python -m devtools.kernel_costs
 
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m devtools.gpu_check \

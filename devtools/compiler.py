@@ -3,11 +3,12 @@
 It requires a process without TRITON_INTERPRET, and patches private names of Triton 3.6 and 3.9.
 """
 
+import os
 import re
 import subprocess
 import tempfile
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from unittest import mock
 
 import triton
@@ -41,6 +42,7 @@ class CompiledLaunch:
     spill_bytes: int
     tensor_core_ops: frozenset[str]
     has_dot: bool  # Whether the source has a `tl.dot`.
+    compiled: object = field(default=None, repr=False)  # Triton's `CompiledKernel`.
 
 
 @contextmanager
@@ -106,7 +108,7 @@ def _describe_launch(kernel, grid):
         assembly = resource_usage = kernel.asm["amdgcn"]
         labels = ".vgpr_count:", ".private_segment_fixed_size:"
     else:
-        assembly, resource_usage = kernel.asm["ptx"], _get_resource_usage(kernel.asm["cubin"])
+        assembly, resource_usage = kernel.asm["ptx"], run_cuobjdump(kernel, "-res-usage")
         labels = "REG:", "STACK:"
     registers, spill_bytes = (int(re.search(rf"{s}\s*(\d+)", resource_usage)[1]) for s in labels)
     return CompiledLaunch(
@@ -117,12 +119,15 @@ def _describe_launch(kernel, grid):
         spill_bytes=spill_bytes,
         tensor_core_ops=frozenset(_TENSOR_CORE_PATTERN.findall(assembly)),
         has_dot="tt.dot" in kernel.asm["ttir"],
+        compiled=kernel,
     )
 
 
-def _get_resource_usage(cubin):
+def run_cuobjdump(kernel, option):
+    """Return the output of `cuobjdump option` for a compiled kernel."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(cubin)
+        file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        return subprocess.check_output(command, text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        environment = {"PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
+        return subprocess.check_output(command, text=True, env=environment)

@@ -1,6 +1,7 @@
 """The fused decoder against the same module on the composed ops, and against float64."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,9 +10,11 @@ from torch.testing import assert_close
 
 from devtools import DEVICE
 from devtools.compiler import compile_only
+from devtools.kernel_costs import MAX_WARPS_PER_SM, assert_vectorized_as_reported, run_decoder_step
 from devtools.launch_counter import record_launches
 from devtools.workloads import WORKLOADS
 from mlkernels import FusedMLDecoder, use_backend
+from mlkernels.backends import device, tuning
 from mlkernels.layers import decoder as decoder_module
 from mlkernels.layers.decoder import QueryDecoder
 from mlkernels.ops._add_layer_norm import op as add_layer_norm
@@ -83,6 +86,41 @@ def test_fused_step_under_autocast_is_as_accurate_as_torch():
     for result, baseline_result, exact in zip(actual, baseline, expected, strict=True):
         assert result.dtype == baseline_result.dtype
         assert (result - exact).norm() <= 2 * (baseline_result - exact).norm()
+
+
+@pytest.mark.parametrize("query_count", [70, 130])
+def test_fused_attention_backward_matches_the_separate_kernels(query_count, monkeypatch):
+    """With 4 SMs the fused kernel is the default. It also sums the gradient of kv_proj's bias."""
+    if device.get_device_properties(DEVICE).capability != 90:
+        pytest.skip("the fused backward needs sm_90")
+    properties = replace(device.H100, sm_count=4)
+    monkeypatch.setattr(device, "_query_device_properties", lambda _: properties)
+    decoder = QueryDecoder(10, 32, 2, 20, 0.3, device=DEVICE, dtype=torch.float16)
+    inputs = [torch.randn(s, device=DEVICE).half() for s in ((query_count, 32), (3, 10, 2, 3))]
+    with backend_context("triton"):
+        torch.manual_seed(1)
+        with tuning.record_lookups() as lookups:
+            actual = run_step(decoder, *inputs)
+        (kernel,) = (kernel for kernel in lookups.kernels if "attention_bwd" in kernel.name)
+        torch.manual_seed(1)
+        with tuning.force_candidates({kernel: 1}):
+            expected = run_step(decoder, *inputs)
+    for actual_result, expected_result in zip(actual, expected, strict=True):
+        assert_close(
+            actual_result, expected_result, rtol=0, atol=2e-3 * expected_result.abs().max().item()
+        )
+
+
+@pytest.mark.parametrize("allow_fp16_accumulation", [False, True])
+def test_weight_gradients_with_float16_accumulation(allow_fp16_accumulation, request):
+    """With that setting, cuBLAS raises for float16 operands with `out_dtype=torch.float32`."""
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(lambda: setattr(matmul, "allow_fp16_accumulation", False))
+    matmul.allow_fp16_accumulation = allow_fp16_accumulation
+    head = FusedMLDecoder(8, 4, embed_dim=32, num_heads=2, device="meta")
+    x = torch.empty(2, 8, 2, 2, device="meta", dtype=torch.float16)
+    records = record_launches(lambda: head(x).sum().backward(), torch.float16)
+    assert ("aten::mm.dtype" in {record.name for record in records}) != allow_fp16_accumulation
 
 
 def test_float32_forward_with_backward_inside_autocast():
@@ -211,9 +249,12 @@ def test_launches_of_inference(memory_format, launch_count):
 @pytest.mark.compiles
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100"])
 def test_fused_launches_compile_without_spills(arch):
-    head, x = build_openimages_head(torch.bfloat16)
     with compile_only(arch) as launches:
-        head(x).sum().backward()
+        run_decoder_step("openimages")
+    if arch in MAX_WARPS_PER_SM:
+        assert_vectorized_as_reported("ML-Decoder openimages", arch, launches)
+    head, x = build_openimages_head(torch.bfloat16)
+    with compile_only(arch) as inference_launches:
         head.for_inference()(x)
     assert any(launch.kernel == "transpose_kernel" for launch in launches)
-    assert [launch for launch in launches if launch.spill_bytes] == []
+    assert [launch for launch in launches + inference_launches if launch.spill_bytes] == []

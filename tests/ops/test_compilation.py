@@ -6,7 +6,15 @@ import pytest
 import torch
 
 from devtools.compiler import DEVICE_PROPERTIES, CompiledLaunch, compile_only, intercept_launches
+from devtools.kernel_costs import (
+    MAX_WARPS_PER_SM,
+    assert_vectorized_as_reported,
+    format_workload,
+    run_on_meta,
+)
+from devtools.op_infos import OP_INFOS
 from devtools.sample_inputs import make_tensor_factory
+from mlkernels import ops
 from mlkernels.backends import tuning
 
 pytestmark = pytest.mark.compiles
@@ -15,12 +23,6 @@ pytestmark = pytest.mark.compiles
 MATMUL_OPS = {"attention_rollout", "expert_aggregate", "group_linear", "query_attention"}
 NO_MATMUL_PATTERN = re.compile("diagonal|sum_partials")
 FASTEST_INSTRUCTION = {"sm_90": "wgmma.mma_async", "sm_100": "tcgen05.mma", "gfx942": "v_mfma"}
-
-
-def run_on_meta(op, sample):
-    out = sample.with_requires_grad()(op)
-    if out.requires_grad:
-        out.backward(torch.empty_like(out))
 
 
 def compile_launches(op, sample, arch, allow_spills=False):
@@ -61,6 +63,16 @@ def test_half_precision_uses_the_fastest_tensor_cores(op_name, op_info, op, arch
         )
         instruction = FASTEST_INSTRUCTION.get(arch, "mma.sync") if index == 0 else None
         assert_tensor_core_usage(op_name, launches, arch != "sm_75", instruction)
+        if arch in MAX_WARPS_PER_SM:
+            assert_vectorized_as_reported(format_workload(op_name, sizes), arch, launches)
+
+
+def test_misaligned_input_fails_the_vectorization_check():
+    sizes = OP_INFOS["relu_dropout"].WORKLOADS[0]
+    sample = OP_INFOS["relu_dropout"].make(make_tensor_factory(torch.bfloat16, "meta"), **sizes)
+    launches = compile_launches(ops.relu_dropout, sample.map(lambda x: x[:, 1:].clone()), "sm_90")
+    with pytest.raises(AssertionError, match="relu_dropout_fwd_kernel has the loads"):
+        assert_vectorized_as_reported(format_workload("relu_dropout", sizes), "sm_90", launches)
 
 
 def test_every_tuning_candidate_compiles(op_name, op_info, op):

@@ -1,14 +1,19 @@
 """Dropout inside the ops: its statistics, its seeding, and one mask for forward and backward."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from scipy.stats import chi2
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from triton.runtime import interpreter
 
-from devtools import DEVICE
+from devtools import DEVICE, ON_GPU
 from devtools.op_infos import OP_INFOS
 from devtools.sample_inputs import make_tensor_factory, run_forward_backward
 from mlkernels import ops
+from tests.harness import backend_context
 
 P = 0.25
 
@@ -79,6 +84,28 @@ def test_masks_are_unbiased_and_uncorrelated(p, backend):
     if p >= 0.1:
         for other in (second, *(first.roll(lag) for lag in (1, 2, 4, 49, 768, 2048))):
             assert torch.corrcoef(torch.stack([first, other]))[0, 1].abs() < 5 / count**0.5
+
+
+@pytest.mark.parametrize("p", [0.1, 0.3, 0.5])
+def test_columns_that_share_a_hash_are_jointly_independent(p, backend):
+    """A chi-squared test of the 256 patterns of eight adjacent columns, and of eight rows."""
+    is_dropped = (extract_relu_mask((256, 1024), p) == 0).cpu()
+    drop_counts = ((torch.arange(256)[:, None] >> torch.arange(8)) & 1).sum(1)
+    for groups in (is_dropped.view(-1, 8), is_dropped.T.reshape(-1, 8)):
+        actual = (groups.long() << torch.arange(8)).sum(1).bincount(minlength=256)
+        expected = len(groups) * p ** drop_counts.double() * (1 - p) ** (8 - drop_counts)
+        is_frequent = expected > 10
+        statistic = ((actual - expected).square() / expected)[is_frequent].sum()
+        assert statistic < chi2.isf(1e-5, is_frequent.sum().item())
+
+
+@each_op
+@pytest.mark.skipif(ON_GPU, reason="it sets an option of the interpreter")
+def test_hash_wraps_around_under_triton_debug(dropout_op, monkeypatch):
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, debug=True))
+    with backend_context("triton"):
+        assert MASKS[dropout_op][1]().any()
 
 
 def test_probability_one_drops_everything(backend):

@@ -11,7 +11,15 @@ from mlkernels.ops._common.launch import KernelLaunch, Launches
 from mlkernels.ops._common.reduction import sum_partials
 from mlkernels.ops._common.tensor_spec import TensorSpec
 from mlkernels.ops._common.tiling import cdiv, get_maxnreg_options, next_power_of_2
-from mlkernels.ops._common.triton_lib import Float, Int, Ptr, Tile, unravel_program_id
+from mlkernels.ops._common.triton_lib import (
+    LOG2_E,
+    Float,
+    Int,
+    Ptr,
+    Tile,
+    approximate_log2,
+    unravel_program_id,
+)
 
 _MIN_FOCAL_BASE = tl.constexpr(MIN_FOCAL_BASE)
 
@@ -100,11 +108,12 @@ def asymmetric_loss_kernel(
     one_minus_p = tl.where(x < 0, 1.0, odds) * sigmoid_abs
     is_clipped = p <= clip
     p_negative = tl.where(is_clipped, 1.0, one_minus_p + clip)
-    cross_entropy = -positive_weight * tl.log(_clamp_min(p, eps))
-    cross_entropy -= (1 - y) * tl.log(_clamp_min(p_negative, eps))
+    log2_likelihood = positive_weight * approximate_log2(_clamp_min(p, eps))
+    log2_likelihood += (1 - y) * approximate_log2(_clamp_min(p_negative, eps))
+    cross_entropy = log2_likelihood * (-1 / LOG2_E)
     one_minus_pt = y * one_minus_p + (1 - y) * tl.where(is_clipped, 0.0, p - clip)
     gamma = gamma_neg + (gamma_pos - gamma_neg) * y
-    focal_weight = tl.exp2(gamma * tl.log2(_clamp_min(one_minus_pt, _MIN_FOCAL_BASE)))
+    focal_weight = tl.exp2(gamma * approximate_log2(_clamp_min(one_minus_pt, _MIN_FOCAL_BASE)))
 
     if grad_loss_ptr is None:
         loss = tl.where(loss_mask, cross_entropy * focal_weight * scale, 0.0)
@@ -184,7 +193,7 @@ def _plan_pass(
         BLOCK_M=block_m,
         BLOCK_N=block_n,
         num_warps=num_warps,
-        **get_maxnreg_options(logits, 128),
+        **get_maxnreg_options(logits, 168),
     )
     if has_partials:
         yield from sum_partials(out, destination)

@@ -9,7 +9,7 @@ from mlkernels.backends.tuning import select_config
 from mlkernels.ops._common.launch import KernelLaunch, Launches
 from mlkernels.ops._common.tensor_spec import TensorSpec
 from mlkernels.ops._common.tiling import cdiv, get_dot_precision, is_half_on_tensor_cores
-from mlkernels.ops._common.triton_heads import dot_qk, load_head_tile
+from mlkernels.ops._common.triton_heads import dot_qk, load_head_rows, pack_strides
 from mlkernels.ops._common.triton_lib import LOG2_E, Float, Int, Ptr, Strides, unravel_program_id
 
 
@@ -43,19 +43,17 @@ def attention_rollout_lse_kernel(
     q is [B, H, query_count, HEAD_DIM], and k is [B, H, key_count, HEAD_DIM].
     """
     batch_idx, head_idx, pid_m = unravel_program_id(NUM_HEADS, tl.cdiv(query_count, BLOCK_M))
-    q_ptr += batch_idx * q_strides[0] + head_idx * q_strides[1]
-    k_ptr += batch_idx * k_strides[0] + head_idx * k_strides[1]
     lse_ptr += (batch_idx * NUM_HEADS + head_idx) * query_count
     queries = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
     query_mask = queries < query_count
-    q = load_head_tile(q_ptr + queries.to(tl.int64) * q_strides[2], query_mask, HEAD_DIM)
+    q = load_head_rows(q_ptr, q_strides, batch_idx, head_idx, pid_m * BLOCK_M, query_mask, HEAD_DIM)
 
     row_max = tl.full((BLOCK_M,), -3e38, tl.float32)  # Finite, so scores of -inf give 0, not NaN.
     row_sum = tl.zeros((BLOCK_M,), tl.float32)
     for start in range(0, key_count, BLOCK_N):
         keys = start + tl.arange(0, BLOCK_N)
         key_mask = keys < key_count
-        k = load_head_tile(k_ptr + keys.to(tl.int64) * k_strides[2], key_mask, HEAD_DIM)
+        k = load_head_rows(k_ptr, k_strides, batch_idx, head_idx, start, key_mask, HEAD_DIM)
         bias = tl.where(key_mask, 0.0, -float("inf"))  # Scaling and masking are one multiply-add.
         scores = dot_qk(q, k, PRECISION) * (scale * LOG2_E) + bias[None, :]
         new_max = tl.maximum(row_max, tl.max(scores, 1))
@@ -84,6 +82,7 @@ def attention_rollout_propagate_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
 ) -> None:
     """One program computes out[j] = Σ_i weights[i] exp(q[i] · k[j] · scale - lse[i]) for BLOCK_M
     keys of one sample and head. No exponential exceeds 1, so there is no running maximum.
@@ -91,20 +90,19 @@ def attention_rollout_propagate_kernel(
     weights and lse are [B, H, query_count], and out is [B, H, key_count].
     """
     batch_idx, head_idx, pid_m = unravel_program_id(NUM_HEADS, tl.cdiv(key_count, BLOCK_M))
-    q_ptr += batch_idx * q_strides[0] + head_idx * q_strides[1]
-    k_ptr += batch_idx * k_strides[0] + head_idx * k_strides[1]
     lse_ptr += batch_idx * lse_strides[0] + head_idx * lse_strides[1]
     weights_ptr += (batch_idx * NUM_HEADS + head_idx) * query_count
     out_ptr += (batch_idx * NUM_HEADS + head_idx) * key_count
     keys = pid_m * BLOCK_M + tl.arange(0, BLOCK_M)
     key_mask = keys < key_count
-    k = load_head_tile(k_ptr + keys.to(tl.int64) * k_strides[2], key_mask, HEAD_DIM)
+    k = load_head_rows(k_ptr, k_strides, batch_idx, head_idx, pid_m * BLOCK_M, key_mask, HEAD_DIM)
 
     acc = tl.zeros((BLOCK_M,), tl.float32)
-    for start in range(0, query_count, BLOCK_N):
+    # With an explicit `num_stages`, loads that feed no dot are prefetched too.
+    for start in tl.range(0, query_count, BLOCK_N, num_stages=NUM_STAGES):
         queries = start + tl.arange(0, BLOCK_N)
         query_mask = queries < query_count
-        q = load_head_tile(q_ptr + queries.to(tl.int64) * q_strides[2], query_mask, HEAD_DIM)
+        q = load_head_rows(q_ptr, q_strides, batch_idx, head_idx, start, query_mask, HEAD_DIM)
         lse = tl.load(lse_ptr + queries, mask=query_mask, other=0.0)
         weights = tl.load(weights_ptr + queries, mask=query_mask, other=0.0)
         probs = tl.exp2(dot_qk(k, q, PRECISION) * (scale * LOG2_E) - (lse * LOG2_E)[None, :])
@@ -122,7 +120,8 @@ def propagate(
     out: TensorSpec,
 ) -> Launches:
     (B, H, query_count, _), key_count = q.shape, k.shape[2]
-    strides, scalars = (q.stride()[:3], k.stride()[:3]), (scale, query_count, key_count)
+    strides = pack_strides(*q.stride()[:3]), pack_strides(*k.stride()[:3])
+    scalars = scale, query_count, key_count
     if lse is None:
         lse = q.new_workspace(B, H, query_count)
         options = _get_launch_options("attention_rollout_lse_kernel", k)
@@ -142,6 +141,7 @@ def propagate(
         *strides,
         lse.stride()[:2],
         *scalars,
+        NUM_STAGES=options["num_stages"],
         **options,
     )
 
@@ -164,7 +164,7 @@ def _get_candidates(k: TensorSpec) -> tuple[KernelConfig, ...]:
     """Return the configurations that compile without register spills, the default first."""
     if not is_half_on_tensor_cores(k):
         return KernelConfig(32, 32, 8, 1), KernelConfig(32, 16, 4, 1)
-    if k.shape[3] % 16:  # Rows are misaligned, so each element has its own address register.
+    if k.shape[3] % 8:  # Rows are misaligned, so each element has its own address register.
         return KernelConfig(64, 32, 8, 1), KernelConfig(64, 16, 4, 1)
     return (
         KernelConfig(128, 64, 4, 3),

@@ -3,10 +3,13 @@
 A tile is a pair (main, tail) of column blocks, so HEAD_DIM = 96 costs 64 + 32 and not 128.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
-from mlkernels.ops._common.triton_lib import Ptr, Tile
+from mlkernels.ops._common.tiling import get_stride_unit
+from mlkernels.ops._common.triton_lib import Int, Ptr, Strides, Tile
 
 
 @triton.constexpr_function
@@ -40,6 +43,28 @@ def load_head_tile(row_ptrs: Ptr, row_mask: Tile, HEAD_DIM: tl.constexpr) -> tl.
         tl.load(row_ptrs[:, None] + main, mask=row_mask[:, None] & (main < HEAD_DIM), other=0.0),
         tl.load(row_ptrs[:, None] + tail, mask=row_mask[:, None] & (tail < HEAD_DIM), other=0.0),
     )
+
+
+@triton.jit
+def load_head_rows(
+    ptr: Ptr,
+    strides: Strides,
+    batch_idx: Int,
+    head_idx: Int,
+    first_row: Int,
+    row_mask: Tile,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tuple:
+    """Load consecutive rows of one sample and head. `strides` are from `pack_strides`."""
+    ptr += (batch_idx * strides[0] + head_idx * strides[1]) * strides[3]
+    rows = first_row + tl.arange(0, row_mask.shape[0])
+    return load_head_tile(ptr + rows.to(tl.int64) * strides[2], row_mask, HEAD_DIM)
+
+
+def pack_strides(batch_stride: int, head_stride: int, row_stride: int) -> tuple[Any, ...]:
+    """Return a kernel's `Strides` argument. A constant row stride saves address registers."""
+    unit = get_stride_unit(batch_stride, head_stride)
+    return batch_stride // unit, head_stride // unit, tl.constexpr(row_stride), tl.constexpr(unit)
 
 
 @triton.jit

@@ -29,7 +29,7 @@ def expert_loss_fwd_kernel(
     logits_ptr: Ptr,
     targets_ptr: Ptr,
     stats_ptr: Ptr,
-    N: Int,
+    N: tl.constexpr,
     STARTS: tl.constexpr,
     HAS_SOFT_TARGETS: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -49,7 +49,7 @@ def expert_loss_fwd_kernel(
     exp_acc = tl.zeros((BLOCK_N,), tl.float32)
     square_acc = tl.zeros_like(exp_acc)
     weight_acc, target_logit_acc = tl.zeros_like(exp_acc), tl.zeros_like(exp_acc)
-    for block_start in range(0, end, BLOCK_N):
+    for block_start in tl.range(0, end, BLOCK_N, num_stages=3):
         cols = block_start + tl.arange(0, BLOCK_N)
         logits = tl.load(logits_ptr + cols, mask=cols < N, other=-float("inf")).to(tl.float32)
         new_max = tl.maximum(row_max, tl.max(logits))
@@ -57,9 +57,8 @@ def expert_loss_fwd_kernel(
         row_max = new_max
         square_acc += tl.where(cols < start, logits * logits, 0.0)
         if HAS_SOFT_TARGETS:
-            is_covered = (cols >= start) & (cols < N)
-            targets = tl.load(targets_ptr + batch_idx * N + cols, mask=is_covered, other=0)
-            targets = targets.to(tl.float32)
+            targets = tl.load(targets_ptr + batch_idx * N + cols, mask=cols < N, other=0)
+            targets = tl.where(cols >= start, targets.to(tl.float32), 0.0)
             weight_acc += tl.where(targets < 0, float("nan"), targets)
             target_logit_acc += targets * tl.where(targets == 0, 0.0, logits)
 
@@ -114,7 +113,7 @@ def expert_loss_bwd_kernel(
     targets_ptr: Ptr,
     stats_ptr: Ptr,
     grad_logits_ptr: Ptr,
-    N: Int,
+    N: tl.constexpr,
     STARTS: tl.constexpr,
     HAS_SOFT_TARGETS: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -128,12 +127,12 @@ def expert_loss_bwd_kernel(
     weight, lse = tl.load(stats_ptr + E), tl.load(stats_ptr + 2 * E)
     cols = pid_n * BLOCK_N + tl.arange(0, BLOCK_N)
     offsets = (batch_idx * E + expert_idx) * N + cols
-    loss_mask = cols < tl.where(weight == 0, 0, N)
+    loss_mask = (cols < N) & (tl.broadcast_to(weight, cols.shape) != 0)
 
     logits = tl.load(logits_ptr + offsets, mask=loss_mask, other=-float("inf")).to(tl.float32)
     if HAS_SOFT_TARGETS:
-        is_covered = loss_mask & (cols >= start)
-        targets = tl.load(targets_ptr + batch_idx * N + cols, mask=is_covered, other=0)
+        targets = tl.load(targets_ptr + batch_idx * N + cols, mask=loss_mask, other=0)
+        targets = tl.where(cols >= start, targets.to(tl.float32), 0.0)
     else:
         targets = cols == tl.load(targets_ptr + batch_idx)
     grad_squares = tl.where(cols < start, logits, 0.0) * (2 / tl.maximum(start, 1))
@@ -158,7 +157,7 @@ def forward(
         logits,
         targets,
         stats,
-        N,
+        N=N,
         STARTS=tuple(starts),
         HAS_SOFT_TARGETS=targets.ndim == 2,
         BLOCK_N=block_n,
@@ -197,7 +196,7 @@ def backward(
         targets,
         stats,
         grad_logits,
-        N,
+        N=N,
         STARTS=tuple(starts),
         HAS_SOFT_TARGETS=targets.ndim == 2,
         BLOCK_N=block_n,

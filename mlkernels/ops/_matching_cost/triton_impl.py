@@ -7,7 +7,7 @@ import triton.language as tl
 
 from mlkernels.ops._common.launch import KernelLaunch, Launches
 from mlkernels.ops._common.tensor_spec import TensorSpec
-from mlkernels.ops._common.tiling import cdiv, get_block_size, get_maxnreg_options
+from mlkernels.ops._common.tiling import cdiv, get_block_size, get_maxnreg_options, get_stride_unit
 from mlkernels.ops._common.triton_lib import Float, Int, Ptr, unravel_program_id
 from mlkernels.ops._detection.triton_lib import (
     compute_box_losses,
@@ -53,13 +53,14 @@ def matching_cost_fwd_kernel(
     G: Int,
     Q: Int,
     M: Int,
-    C: Int,
+    C: tl.constexpr,
     class_cost: Float,
     l1_cost: Float,
     giou_cost: Float,
     alpha: Float,
     gamma: Float,
     USE_SOFTMAX: tl.constexpr,
+    LOGITS_UNIT: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_C: tl.constexpr,
@@ -73,11 +74,11 @@ def matching_cost_fwd_kernel(
     offsets_q = pid_q * BLOCK_Q + tl.arange(0, BLOCK_Q)
     query_mask = offsets_q < Q
     queries = matrix_idx % G * Q + offsets_q
-    logits_ptr += layer_idx * logits_stride_l + batch_idx * logits_stride_b
+    logits_ptr += (layer_idx * logits_stride_l + batch_idx * logits_stride_b) * LOGITS_UNIT
     boxes_ptr += layer_idx * boxes_stride_l + batch_idx * boxes_stride_b
     cost_ptr += (batch_idx * L * G + matrix_idx) * M * Q
 
-    row_ptrs = logits_ptr + queries * logits_stride_q
+    row_ptrs = logits_ptr + queries * logits_stride_q * LOGITS_UNIT
     boxes = load_boxes(boxes_ptr + queries[None, :] * boxes_stride_q, query_mask[None, :])
     count = tl.minimum(tl.load(counts_ptr + batch_idx), M)
     if USE_SOFTMAX:
@@ -117,6 +118,7 @@ def forward(
     """Plan the launch. `arguments` are the fields of `MatchingCostConfig`, then the output."""
     config, cost = MatchingCostConfig(*arguments[:-1]), arguments[-1]
     (B, L, G, M, Q), C = cost.shape, logits.shape[3]
+    logits_unit = get_stride_unit(*logits.stride()[:3])
     yield KernelLaunch(
         matching_cost_fwd_kernel,
         B * L * G * cdiv(Q, _BLOCK_Q) if M else 0,
@@ -126,7 +128,7 @@ def forward(
         target_boxes,
         counts,
         cost,
-        *logits.stride()[:3],
+        *(stride // logits_unit for stride in logits.stride()[:3]),
         *boxes.stride()[:3],
         L=L,
         G=G,
@@ -139,6 +141,7 @@ def forward(
         alpha=config.alpha,
         gamma=config.gamma,
         USE_SOFTMAX=config.use_softmax,
+        LOGITS_UNIT=logits_unit,
         BLOCK_Q=_BLOCK_Q,
         BLOCK_M=_BLOCK_M,
         BLOCK_C=get_block_size(C, _MAX_BLOCK_C),

@@ -5,7 +5,7 @@ from typing import Any
 from mlkernels.ops._common.launch import KernelLaunch, Launches
 from mlkernels.ops._common.reduction import sum_partials
 from mlkernels.ops._common.tensor_spec import TensorSpec
-from mlkernels.ops._common.tiling import cdiv, get_block_size, get_maxnreg_options
+from mlkernels.ops._common.tiling import cdiv, get_block_size, get_maxnreg_options, get_stride_unit
 from mlkernels.ops._set_loss import triton_kernels as kernels
 from mlkernels.ops._set_loss.config import SetLossConfig
 
@@ -80,6 +80,7 @@ def _build_launch(
 ) -> KernelLaunch:
     config = SetLossConfig(*options)
     L, B, Q, C = logits.shape
+    logits_unit = get_stride_unit(*logits.stride()[:3])
     box_match = match if box_match is None else box_match
     return KernelLaunch(
         kernel,
@@ -92,7 +93,7 @@ def _build_launch(
         match,
         box_match,
         normalizers,
-        *logits.stride()[:3],
+        *(stride // logits_unit for stride in logits.stride()[:3]),
         *boxes.stride()[:3],
         *match.stride()[:2],
         *box_match.stride()[:2],
@@ -111,6 +112,7 @@ def _build_launch(
         alpha=config.alpha,
         gamma=config.gamma,
         CLASSIFICATION=config.classification,
+        LOGITS_UNIT=logits_unit,
         BLOCK_Q=_BLOCK_Q,
         BLOCK_C=get_block_size(C, _MAX_BLOCK_C),
         **get_maxnreg_options(logits, 168),

@@ -234,7 +234,7 @@ def set_loss_fwd_kernel(
     B: Int,
     Q: Int,
     M: Int,
-    C: Int,
+    C: tl.constexpr,
     class_weight: Float,
     l1_weight: Float,
     giou_weight: Float,
@@ -242,6 +242,7 @@ def set_loss_fwd_kernel(
     alpha: Float,
     gamma: Float,
     CLASSIFICATION: tl.constexpr,
+    LOGITS_UNIT: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
@@ -249,12 +250,12 @@ def set_loss_fwd_kernel(
     layer_idx, batch_idx, pid_q = unravel_program_id(B, tl.cdiv(Q, BLOCK_Q))
     queries = pid_q.to(tl.int64) * BLOCK_Q + tl.arange(0, BLOCK_Q)
     query_mask = queries < Q
-    logits_ptr += layer_idx * logits_stride_l + batch_idx * logits_stride_b
+    logits_ptr += (layer_idx * logits_stride_l + batch_idx * logits_stride_b) * LOGITS_UNIT
     boxes_ptr += layer_idx * boxes_stride_l + batch_idx * boxes_stride_b
     match_ptr += layer_idx * match_stride_l + batch_idx * match_stride_b
     box_match_ptr += layer_idx * box_match_stride_l + batch_idx * box_match_stride_b
     target_boxes_ptr += batch_idx * M * 4
-    row_ptrs = logits_ptr + queries * logits_stride_q
+    row_ptrs = logits_ptr + queries * logits_stride_q * LOGITS_UNIT
     boxes = load_boxes(boxes_ptr + queries * boxes_stride_q, query_mask)
     labels, iou = _load_class_targets(
         match_ptr + queries, labels_ptr + batch_idx * M, target_boxes_ptr, boxes, query_mask, M, C
@@ -350,7 +351,7 @@ def set_loss_bwd_kernel(
     B: Int,
     Q: Int,
     M: Int,
-    C: Int,
+    C: tl.constexpr,
     class_weight: Float,
     l1_weight: Float,
     giou_weight: Float,
@@ -358,6 +359,7 @@ def set_loss_bwd_kernel(
     alpha: Float,
     gamma: Float,
     CLASSIFICATION: tl.constexpr,
+    LOGITS_UNIT: tl.constexpr,
     BLOCK_Q: tl.constexpr,
     BLOCK_C: tl.constexpr,
 ) -> None:
@@ -365,12 +367,12 @@ def set_loss_bwd_kernel(
     layer_idx, batch_idx, pid_q = unravel_program_id(B, tl.cdiv(Q, BLOCK_Q))
     queries = pid_q.to(tl.int64) * BLOCK_Q + tl.arange(0, BLOCK_Q)
     query_mask = queries < Q
-    logits_ptr += layer_idx * logits_stride_l + batch_idx * logits_stride_b
+    logits_ptr += (layer_idx * logits_stride_l + batch_idx * logits_stride_b) * LOGITS_UNIT
     boxes_ptr += layer_idx * boxes_stride_l + batch_idx * boxes_stride_b
     match_ptr += layer_idx * match_stride_l + batch_idx * match_stride_b
     box_match_ptr += layer_idx * box_match_stride_l + batch_idx * box_match_stride_b
     target_boxes_ptr += batch_idx * M * 4
-    row_ptrs = logits_ptr + queries * logits_stride_q
+    row_ptrs = logits_ptr + queries * logits_stride_q * LOGITS_UNIT
     boxes = load_boxes(boxes_ptr + queries * boxes_stride_q, query_mask)
     labels, iou = _load_class_targets(
         match_ptr + queries, labels_ptr + batch_idx * M, target_boxes_ptr, boxes, query_mask, M, C
