@@ -25,12 +25,17 @@ SETUP = (
 )
 
 
+def train_resumably(data, backbone, cache, settings=None, **options):
+    """Call `train_classifier`, which resumes from the checkpoints in `cache`."""
+    options |= {"cache": cache, "checkpoint_directory": cache / "checkpoints"}
+    return train_classifier(data, backbone, settings, **options)
+
+
 def run_case(label, arguments):
-    """Return the data and the `TrainingResult` of a row, resuming from the cache's checkpoints."""
+    """Return the data and the `TrainingResult` of a row."""
     name, backbone = CASES[label]
     data = load_data(arguments.data / name)
-    options = {"cache": arguments.cache, "checkpoint_directory": arguments.cache / "checkpoints"}
-    return data, train_classifier(data, backbone, **options)
+    return data, train_resumably(data, backbone, arguments.cache)
 
 
 def main(argv=None):
