@@ -83,6 +83,14 @@ def shared():
     return SHARED_DIRECTORY
 
 
+@pytest.fixture(scope="session")
+def siglip_directory(tmp_path_factory):
+    """A tiny SigLIP with its tokenizer and image processor."""
+    from tests.harness.siglip import write_siglip
+
+    return write_siglip(tmp_path_factory.mktemp("siglip"))
+
+
 @pytest.fixture
 def golden(shared):
     """`golden(name)` loads the results of a paper's own implementation onto the test device."""

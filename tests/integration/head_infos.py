@@ -43,7 +43,7 @@ class WithLoss(nn.Module):
         self.head = head
 
     def forward(self, labels, *inputs):
-        if isinstance(self.head, mlkernels.FusedMLDecoder):
+        if isinstance(self.head, mlkernels.FusedMLDecoder | mlkernels.OpenVocabularyHead):
             return mlkernels.AsymmetricLoss()(self.head(*inputs), labels)
         return self.head(*inputs, labels=labels).loss
 
@@ -109,6 +109,14 @@ HEAD_INFOS = {
         (CHANNEL_COUNT, 2, 3),
         make_multi_hot,
         lambda: (torch.randn(CLASS_COUNT, 10, generator=torch.Generator().manual_seed(0)),),
+    ),
+    "open_vocabulary": HeadInfo(
+        mlkernels.OpenVocabularyHead,
+        lambda p, **f: mlkernels.OpenVocabularyHead(
+            CHANNEL_COUNT, CLASS_COUNT, num_heads=2, ffn_dim=24, logit_scale=3.5, **f
+        ),
+        (6, CHANNEL_COUNT),
+        make_multi_hot,
     ),
     "ctran": HeadInfo(
         mlkernels.CTranHead,

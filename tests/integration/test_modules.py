@@ -280,7 +280,7 @@ def test_checkpoint_converted_as_a_whole_loads(head_info, conversion):
         assert_close(head_info.restore(converted).float().state_dict(), expected)
 
 
-@pytest.mark.parametrize("name", ["ml_decoder", "zero_shot", "ctran", "ace"])
+@pytest.mark.parametrize("name", ["ml_decoder", "zero_shot", "open_vocabulary", "ctran", "ace"])
 def test_constructor_arguments_rebuild_the_head(name):
     head, inputs = HEAD_INFOS[name].build(dropout=0.25), HEAD_INFOS[name].inputs()
     arguments = head.get_constructor_arguments()

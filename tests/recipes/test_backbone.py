@@ -4,10 +4,12 @@ import json
 import pytest
 import timm
 import torch
+import transformers
 from safetensors.torch import save_file
 from torch.testing import assert_close
 
-from mlkernels.recipes import Backbone, InputError, Task, get_recipe
+from mlkernels.recipes import Backbone, InputError, Task, get_recipe, preprocessing_for
+from mlkernels.recipes.backbone import call_model
 
 
 def add_prefix(prefix, state):
@@ -86,3 +88,45 @@ def test_pooled_linear_model_applies_the_head_to_pooled_features(name, options):
     head, model = recipe.head(features.shape[1], task), recipe.model(copy.deepcopy(backbone), task)
     recipe.load_head(model, head.state_dict())
     assert_close(model.eval()(images), head(features))
+
+
+def write_vit(directory, processor):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "intermediate_size": 8}
+    config = transformers.ViTConfig(num_hidden_layers=1, image_size=16, patch_size=4, **sizes)
+    model = transformers.ViTForImageClassification(config).eval()
+    model.save_pretrained(directory)
+    processor.save_pretrained(directory)
+    return model.vit
+
+
+@pytest.mark.parametrize("image_size", [None, 24])
+def test_transformers_backbone_has_the_features_and_preprocessing_of_its_checkpoint(
+    tmp_path, image_size
+):
+    mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    processor = transformers.BitImageProcessor(crop_size=16, image_mean=mean, image_std=std)
+    original, backbone = write_vit(tmp_path, processor), Backbone(str(tmp_path), image_size)
+    preprocessing, size = preprocessing_for(backbone.create()), image_size or 16
+    assert (preprocessing.size, preprocessing.mean, preprocessing.std) == ([size] * 2, mean, std)
+    pixels = torch.randn(2, 3, size, size)
+    expected = original(pixels, interpolate_pos_encoding=True).last_hidden_state
+    assert_close(call_model(backbone.extractor(), pixels), expected[:, 1:])
+    assert_close(call_model(backbone.extractor(pooled=True), pixels), expected[:, 0])
+
+
+def test_transformers_backbone_that_would_give_wrong_features_raises(tmp_path):
+    backbone = Backbone(str(tmp_path), options={"num_hidden_layers": 2})
+    write_vit(tmp_path, transformers.ViTImageProcessor(size=16))
+    with pytest.raises(InputError, match="lacks 16 weights"):
+        backbone.create()
+    transformers.MobileViTImageProcessor().save_pretrained(tmp_path)  # It gives BGR.
+    with pytest.raises(InputError, match="not a normalization of RGB channels"):
+        backbone.create()
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "timm/test_resnet.r160_in1k", "owner/model"])
+def test_unreachable_hub_error_message(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(InputError, match="Hub is unreachable"):
+        Backbone(name).create()
