@@ -21,7 +21,7 @@ from mlkernels.utils.validation import check_shapes, check_size, check_token_mas
 _CLASS_BLOCK_SIZE = 512  # A constant, so that a graph with a dynamic batch size has blocks too.
 # Added to SigLIP's logit bias if the patch term is used. It maximizes micro-F1 on VOC's training
 # images at a probability threshold of 0.5.
-_PATCH_BIAS = 2.0
+_PATCH_BIAS = 2.4
 
 
 class OpenVocabularyHead(Head):
