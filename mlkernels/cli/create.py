@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Iterable
 from pathlib import Path
 
-from mlkernels.cli._arguments import add_device_argument, parse_device, parse_positive_int
+from mlkernels.cli._options import add_device_argument, parse_positive_int
 from mlkernels.interop.from_class_names import DEFAULT_BACKBONE, from_class_names
 from mlkernels.recipes.backbone import convert_loading_errors
+from mlkernels.recipes.distributed import parse_device
 from mlkernels.recipes.errors import InputError, format_list
 from mlkernels.recipes.inference.classifier import Classifier
 from mlkernels.recipes.inference.directories import validate_model_directory

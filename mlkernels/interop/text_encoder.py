@@ -35,7 +35,7 @@ class TextEncoder:
             if architectures == [class_name]:
                 model_class = getattr(transformers, class_name)
         # A sentence encoder's checkpoint may lack BERT's pooler, which is not used.
-        self.model = load_weights(model_class, name, optional_prefix="pooler.").to(device)
+        self.model = load_weights(model_class, name, ("pooler.",)).to(device)
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     @torch.no_grad()

@@ -7,10 +7,11 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from mlkernels.utils.validation import check_size
 
+_CLASSIFIER_PREFIXES = ("classifier.", "fc.", "head.")
 _SAMPLE_SIZE = 32
 _SAMPLE_COLORS = ((0, 0, 0), (255, 255, 255), (255, 102, 0))
 
@@ -35,33 +36,35 @@ def load_backbone(
     """
     import transformers
 
-    preprocessing = _measure_preprocessing(name)
     if image_size is not None:
         check_size("image_size", image_size)
+    model_class = transformers.AutoModelForImageClassification
+    model = load_weights(model_class, name, _CLASSIFIER_PREFIXES, **options)
+    preprocessing = _measure_preprocessing(name)
+    if image_size is not None:
         preprocessing["size"] = [image_size, image_size]
-    model = load_weights(transformers.AutoModelForImageClassification, name, id2label={}, **options)
     model = _resize_model(model, *preprocessing["size"])
+    for path, module in list(model.named_modules()):  # SigLIP fails with `num_labels=0`.
+        if isinstance(module, nn.Linear) and f"{path}.".startswith(_CLASSIFIER_PREFIXES):
+            model.set_submodule(path, nn.Identity())
     model.preprocessing = preprocessing
     return model.eval()
 
 
 def load_weights(
-    model_class: Any,
-    name: str | os.PathLike[str],
-    optional_prefix: str | None = None,
-    **options: Any,
+    model_class: Any, name: str | os.PathLike[str], unused_prefixes: tuple[str, ...], **options: Any
 ) -> Any:
     """Return `model_class.from_pretrained(name, **options)` in float32.
 
     Raises:
-        ValueError: The checkpoint lacks a weight whose key does not start with `optional_prefix`.
+        ValueError: The checkpoint lacks a weight outside `unused_prefixes`.
     """
     with _silence_transformers():  # It would list each weight of the omitted encoder or classifier.
         model, report = model_class.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
         )
     missing_keys = sorted(
-        key for key in report["missing_keys"] if not key.startswith(optional_prefix or ())
+        key for key in report["missing_keys"] if not key.startswith(unused_prefixes)
     )
     if missing_keys:
         raise ValueError(

@@ -25,12 +25,7 @@ class InferenceModule(nn.Module):
             ValueError: A module of `source` has a replaced `forward`. The copy would bypass it, or
                 through its closure call the original layer.
         """
-        for path, module in source.named_modules():
-            if "forward" in vars(module):
-                raise ValueError(
-                    f"for_inference() cannot copy the replaced forward of {path or 'the head'}; "
-                    "delete that attribute, or call the original head"
-                )
+        check_forward_methods(source)
         self._source = _ModuleTemplate(source)
 
     def train(self, mode: bool = True) -> Self:
@@ -81,6 +76,16 @@ class _ModuleTemplate:
 def _copy_to_meta(tensor: Tensor) -> Tensor:
     meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     return nn.Parameter(meta, requires_grad=False) if isinstance(tensor, nn.Parameter) else meta
+
+
+def check_forward_methods(source: nn.Module) -> None:
+    """Raise `ValueError` if a module of `source` has a replaced `forward`."""
+    for path, module in source.named_modules():
+        if "forward" in vars(module):
+            raise ValueError(
+                f"for_inference() cannot copy the replaced forward of {path or 'the head'}; "
+                "delete that attribute, or call the original head"
+            )
 
 
 def copy_for_inference[Module: nn.Module](module: Module) -> Module:

@@ -115,13 +115,12 @@ def test_transformers_backbone_has_the_features_and_preprocessing_of_its_checkpo
 
 
 def test_transformers_backbone_that_would_give_wrong_features_raises(tmp_path):
-    backbone = Backbone(str(tmp_path), options={"num_hidden_layers": 2})
     write_vit(tmp_path, transformers.ViTImageProcessor(size=16))
     with pytest.raises(InputError, match="lacks 16 weights"):
-        backbone.create()
+        Backbone(str(tmp_path), options={"num_hidden_layers": 2}).create()
     transformers.MobileViTImageProcessor().save_pretrained(tmp_path)  # It gives BGR.
     with pytest.raises(InputError, match="not a normalization of RGB channels"):
-        backbone.create()
+        Backbone(str(tmp_path)).create()
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "timm/test_resnet.r160_in1k", "owner/model"])

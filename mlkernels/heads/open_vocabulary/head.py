@@ -13,7 +13,7 @@ from mlkernels.heads.base import Head, insert_rows, reset_layers
 from mlkernels.heads.checkpoint import Checkpoint, materialize_and_load
 from mlkernels.heads.open_vocabulary.pool import LAYER_NORM_EPS, AttentionPool, convert_siglip_pool
 from mlkernels.layers.features import as_tokens, check_features
-from mlkernels.layers.inference import copy_for_inference
+from mlkernels.layers.inference import check_forward_methods, copy_for_inference
 from mlkernels.utils.autocast import get_accumulator_dtype
 from mlkernels.utils.tracing import requires_aten
 from mlkernels.utils.validation import check_shapes, check_size, check_token_mask
@@ -118,19 +118,13 @@ class OpenVocabularyHead(Head):
         Returns:
             Logits `[B, N]`.
         """
-        return self.compute_logits_and_embedding(x, mask)[0]
-
-    def compute_logits_and_embedding(
-        self, x: Tensor, mask: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """Return the logits `[B, N]` of `forward`, and the unit image embeddings `[B, C]`."""
         embeddings = self._embed_features(x, mask, self.use_patches)
         pooled = embeddings[:, 0]
         similarity = self._compute_similarity(pooled, self.text_vectors) + self.logit_bias
         if self.use_patches:
             similarity = similarity + self._compute_patch_term(embeddings[:, 1:], mask)
         logits = self.scale * similarity + F.linear(pooled, self.weight, self.bias)
-        return logits.to(pooled.dtype), pooled
+        return logits.to(pooled.dtype)
 
     def class_attention(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Compute the softmax, over the patches, of their similarity to each class.
@@ -216,6 +210,7 @@ class OpenVocabularyHead(Head):
 
     def for_inference(self) -> nn.Module:
         """Return a frozen copy in eval mode."""
+        check_forward_methods(self)
         return copy_for_inference(self)
 
     def get_constructor_arguments(self) -> dict[str, Any]:
