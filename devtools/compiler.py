@@ -130,4 +130,4 @@ def run_cuobjdump(kernel, option):
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
         environment = {"PATH": os.path.dirname(triton.knobs.nvidia.nvdisasm.path)}
-        return subprocess.check_output(command, text=True, env=environment)
+        return subprocess.check_output(command, text=True, env=environment, stderr=subprocess.PIPE)
