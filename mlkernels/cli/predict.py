@@ -148,7 +148,7 @@ def _iter_files(arguments: argparse.Namespace, on_error: ErrorHandler) -> Iterat
             yield path
             continue
         is_empty = True
-        for file in map(Path, iter_files(path)):
+        for file in map(Path, iter_files(path, on_error=on_error)):
             if file.suffix.lower() in _SEARCHED_SUFFIXES:
                 is_empty = False
                 if not plot_directory or file.parent.resolve() != plot_directory:

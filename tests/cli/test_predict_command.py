@@ -159,3 +159,15 @@ def test_ambiguous_bit_depth_needs_the_option(run_predict, tmp_path):
     assert (status, "--bit-depth" in errors) == (1, True)
     output = run_predict("scan.png", "--bit-depth", "12", "--format", "jsonl")[1]
     assert set(json.loads(output)["labels"]) == set(CHANNEL_NAMES)
+
+
+def test_unreadable_directory_does_not_end_the_run(run_predict, tmp_path, monkeypatch):
+    def scan_directory(path, scan=os.scandir):
+        if str(path).endswith("locked"):  # Permission bits do not restrict root.
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return scan(path)
+
+    (tmp_path / "locked").mkdir()
+    monkeypatch.setattr(os, "scandir", scan_directory)
+    status, output, errors = run_predict(".")
+    assert (status, len(output.splitlines()), "locked" in errors) == (1, len(EXPECTED), True)

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -60,18 +60,31 @@ def list_annotation_files(directory: Path, *suffixes: str) -> list[Path]:
 
 
 def iter_files(
-    directory: Path | str, *, max_depth: float = math.inf, strict: bool = True
+    directory: Path | str,
+    *,
+    max_depth: float = math.inf,
+    strict: bool = True,
+    on_error: Callable[[Path, OSError], None] | None = None,
 ) -> Iterator[str]:
     """Yield the visible files under `directory` in sorted order, following symbolic links.
 
-    Without `strict`, a directory that may not be read is skipped instead of raising.
+    A directory that cannot be listed is passed to `on_error`. Otherwise it raises if `strict`, and
+    is skipped if not.
     """
 
     def walk_directory(parent: str, ancestors: tuple[str, ...]) -> Iterator[str]:
         real_path = os.path.realpath(parent)
-        if real_path in ancestors or not (strict or os.access(parent, os.R_OK)):
+        if real_path in ancestors:
             return
-        for entry in filter(_is_visible, _list_entries(parent)):
+        try:
+            entries = _list_entries(parent)
+        except OSError as error:
+            if on_error:
+                on_error(Path(parent), error)
+            elif strict:
+                raise
+            return
+        for entry in filter(_is_visible, entries):
             if not entry.is_dir():
                 yield entry.path
             elif len(ancestors) < max_depth and not _is_excluded_directory(entry):
