@@ -64,6 +64,13 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "SUFFIX",
         "help": "the suffix of the sidecars (default: .txt or .caption)",
     },
+    "--corrections": {
+        "dest": "corrections",
+        "type": Path,
+        "action": "append",
+        "metavar": "FILE",
+        "help": "the edited CSV of `audit`, whose rows override the labels of DATA; repeatable",
+    },
     "--multi-label": {
         "dest": "multi_label",
         "action": "store_true",

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import batched
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -18,6 +19,7 @@ import torch
 from mlkernels.recipes import distributed
 from mlkernels.recipes.data.annotations import Annotations, ReadOptions
 from mlkernels.recipes.data.arguments import get_data_keywords
+from mlkernels.recipes.data.corrections import apply_corrections
 from mlkernels.recipes.data.duplicates import find_duplicate_groups
 from mlkernels.recipes.data.holdout import split_groups
 from mlkernels.recipes.data.labels import LabelledImages, PathList, Task
@@ -92,6 +94,7 @@ def load_data(
     unknown_labels: Sequence[str] | str | None = None,
     negative_labels: Sequence[str] | str | None = None,
     sidecar_suffix: str | None = None,
+    corrections: Sequence[Path | str] | Path | str | None = None,
     multi_label: bool = False,
     hold_out: bool = True,
     min_class_count: int = 2,
@@ -116,6 +119,8 @@ def load_data(
         negative_labels: Those that mark a class as absent. In Open Images and LVIS, `""` makes
             the unverified classes negative.
         sidecar_suffix: The suffix of the sidecars. The default is `.txt` or `.caption`.
+        corrections: Tables with the columns `path`, `class` and `label`, as `audit_labels` writes
+            them. Their rows override the labels that were read, and those of earlier tables.
         multi_label: Treat the data as multi-label even if every image has one label. Identical
             files in several class directories then become one image with several labels.
         hold_out: If false, the data is read for evaluation: no images are held out, so `val` may be
@@ -146,6 +151,10 @@ def load_data(
     if options.unread:
         logger.warning("%s", _replace_origins(_describe_unread(options.unread), options.origins))
     train, val_set = _convert_splits(splits, multi_label, merge_classes=not hold_out)
+    for table_path in _to_list(corrections):
+        train, val_set = apply_corrections(
+            Path(table_path), [train, val_set], partial(_replace_origins, origins=options.origins)
+        )
     train_source = splits.train.description
     _warn_about_case_variants(train.class_names)
     if hold_out:
@@ -220,8 +229,8 @@ def _get_decode_error(path: str) -> str | None:
     return None
 
 
-def _to_list(values: Sequence[object] | str | None) -> list[str]:
-    if isinstance(values, str | int | float):
+def _to_list(values: Sequence[object] | Path | str | None) -> list[str]:
+    if isinstance(values, Path | str | int | float):
         return [str(values)]
     return list(map(str, values or ()))
 

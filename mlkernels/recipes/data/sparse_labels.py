@@ -129,6 +129,14 @@ class SparseLabels:
         """Return the columns given by a slice, integer `indices` or a mask, still sparse."""
         return self._select(slice(None), _to_key(indices))
 
+    def replace(
+        self, row_indices: ArrayLike, class_indices: ArrayLike, values: ArrayLike
+    ) -> "SparseLabels":
+        """Return the matrix with the labels `values` at the given coordinates, each `[k]`."""
+        updates = SparseLabels.from_pairs(row_indices, class_indices, self.shape, values).entries
+        entries = self.entries - self.entries * (updates > 0) + updates
+        return SparseLabels(entries, self.defaults, self.default_indices)
+
     def append_classes(self, class_count: int, label: int) -> "SparseLabels":
         """Return the matrix with `class_count` more columns, filled with `label` (0 or -1)."""
         entries = self.entries.copy()

@@ -21,6 +21,7 @@ IMAGE_COLUMN_KEYS = (
     *("file", "imagefile", "imagefilename", "image", "images", "img", "photo", "imagename"),
     *("imageid", "imgid", "imageindex", "id"),
 )
+AUDIT_COLUMNS = ("path", "class", "label", "probability")
 _HEADER_SEARCH_LINES = 20
 _PARQUET_BATCH_CELLS = 100_000
 # train-00000-of-00002-<hash>, Spark's part-00000-<id>, and the Hub's converted 0000.

@@ -19,6 +19,7 @@ from mlkernels.recipes.data.formats.table.columns import (
     select_columns,
 )
 from mlkernels.recipes.data.formats.table.files import (
+    AUDIT_COLUMNS,
     IMAGE_COLUMN_KEYS,
     SPREADSHEET_SUFFIXES,
     TABLE_SUFFIXES,
@@ -38,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 def detect_tables(root: Path) -> list[Path]:
-    """Return the tables that list images, except submissions and the output of `predict`."""
+    """Return the tables that list images, except submissions and the output of our commands."""
     paths = list_annotation_files(root, *TABLE_SUFFIXES)
     first_shards = dict.fromkeys(next(iter(list_shards(path).values())) for path in paths)
     return [p for p in first_shards if "submission" not in p.stem.lower() and _lists_images(p)]
@@ -58,7 +59,8 @@ def _lists_images(path: Path) -> bool:
     has_images = any(is_image_cell(cell) for _, row in sample[:1] for cell in row)
     has_image_column = keys.intersection(IMAGE_COLUMN_KEYS) - {"id"} or get_split(path.stem)
     is_image_table = len(keys) > 1 and bool(has_images or has_image_column)
-    return is_image_table and not is_prediction_table(table, sample)
+    is_output = keys.issuperset(AUDIT_COLUMNS) or is_prediction_table(table, sample)
+    return is_image_table and not is_output
 
 
 def read_table(path: Path, options: ReadOptions) -> Iterator[Annotations]:
