@@ -18,6 +18,7 @@ nav:
       - docs/replace-head.md
       - docs/data.md
       - docs/train.md
+      - docs/evaluate.md
       - docs/predict.md
       - docs/save-and-share.md
       - docs/serve.md

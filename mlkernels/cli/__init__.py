@@ -16,6 +16,8 @@ COMMANDS = {
     "tune": Command("measure which backend and tile sizes are fastest on this GPU"),
     "create": Command("create a classifier or tagger from class names alone", "recipes"),
     "train": Command("train a classifier or tagger on your images", "recipes"),
+    "evaluate": Command("score a trained model by class, and fit its thresholds", "recipes"),
+    "audit": Command("list the labels of a data set that are likely wrong", "recipes"),
     "predict": Command("label images with a trained model", "recipes"),
     "export": Command("write a trained model as ONNX", "recipes,onnx"),
     "compare": Command("train several heads, and show their accuracy and cost", "recipes"),

@@ -8,10 +8,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
 from mlkernels.cli._options import (
     add_bit_depth_argument,
     add_device_argument,
+    configure_logging,
     parse_float,
     parse_positive_int,
 )
@@ -29,8 +31,11 @@ from mlkernels.recipes.training.settings import MAX_DEFAULT_WORKERS, get_default
 logger = logging.getLogger("mlkernels.recipes")
 
 
-def add_training_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the data, backbone and budget arguments of `train` and `compare` to `parser`."""
+def add_training_arguments(parser: argparse.ArgumentParser, *, fixed_heads: bool = False) -> None:
+    """Add the data, backbone and budget arguments of `train` and `compare` to `parser`.
+
+    With `fixed_heads`, the default heads are trained on frozen features, without a search.
+    """
     parser.add_argument(
         "data",
         nargs="?",
@@ -45,18 +50,8 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backbone", metavar="NAME", help=f"a timm model (default: {Backbone.name})")
     add("--weights", type=Path, metavar="FILE", help="its weights (default: timm's pretrained)")
     add("--image-size", type=parse_positive_int, metavar="PIXELS", help="(default: the backbone's)")
-    add(
-        "--set",
-        type=_parse_head_option,
-        action="append",
-        default=[],
-        metavar="HEAD.OPTION=VALUE",
-        help="change a head's option, as in ml-decoder.embed_dim=768; may be repeated",
-    )
 
     add = parser.add_argument_group("training").add_argument
-    add("--finetune", action="store_true", help="train the backbone too (default: frozen)")
-    add("--mirror", action="store_true", help="with --finetune: flip half of the images")
     add("--epochs", type=parse_positive_int, metavar="N", help=f"(default: {Settings.epochs})")
     add(
         "--batch-size",
@@ -68,19 +63,8 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
         "--lr",
         type=_parse_positive_float,
         metavar="RATE",
-        help="the heads' learning rate (default: searched on held-out training data)",
-    )
-    add(
-        "--backbone-lr",
-        type=_parse_positive_float,
-        metavar="RATE",
-        help=f"with --finetune (default: {Settings.backbone_lr:g})",
-    )
-    add(
-        "--max-folds",
-        type=parse_positive_int,
-        metavar="N",
-        help=f"held-out fifths that a small data set is tuned on (default: {Settings.max_folds})",
+        help="the heads' learning rate (default: "
+        + ("each head's own)" if fixed_heads else "searched on held-out training data)"),
     )
     add("--seed", type=_parse_non_negative_int, metavar="N", help=f"(default: {Settings.seed})")
     add(
@@ -96,6 +80,31 @@ def add_training_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep the frozen backbone's features here for later runs (default: delete them)",
     )
     add_device_argument(parser)
+    if fixed_heads:
+        parser.set_defaults(finetune=False, mirror=False, backbone_lr=None, max_folds=None)
+        return
+    add(
+        "--set",
+        type=_parse_head_option,
+        action="append",
+        default=[],
+        metavar="HEAD.OPTION=VALUE",
+        help="change a head's option, as in ml-decoder.embed_dim=768; may be repeated",
+    )
+    add("--finetune", action="store_true", help="train the backbone too (default: frozen)")
+    add("--mirror", action="store_true", help="with --finetune: flip half of the images")
+    add(
+        "--backbone-lr",
+        type=_parse_positive_float,
+        metavar="RATE",
+        help=f"with --finetune (default: {Settings.backbone_lr:g})",
+    )
+    add(
+        "--max-folds",
+        type=parse_positive_int,
+        metavar="N",
+        help=f"held-out fifths that a small data set is tuned on (default: {Settings.max_folds})",
+    )
 
 
 def build_settings(arguments: argparse.Namespace) -> Settings:
@@ -129,21 +138,18 @@ def build_recipes(names: Sequence[str], arguments: argparse.Namespace, flag: str
 
 @contextmanager
 def open_inputs(
-    arguments: argparse.Namespace, settings: Settings, min_class_count: int = 2
+    arguments: argparse.Namespace, settings: Settings, **data_keywords: Any
 ) -> Iterator[tuple[Data, Backbone]]:
     """Join torchrun's process group, and yield the data and backbone, by default the demo's."""
     with (
         distributed.join_process_group(settings.device),
         open_temporary_directory() as temp_directory,
     ):
-        logger.handlers = [logging.StreamHandler()]
-        logger.setLevel(logging.INFO if distributed.get_rank() == 0 else logging.ERROR)
+        configure_logging(distributed.get_rank() == 0)
         if arguments.data is None:
             logger.info("No DATA given: using the embedded images of handwritten digits")
         path = arguments.data or demo.write_scenes(temp_directory / "data")
-        with open_data(
-            path, arguments, seed=settings.seed, min_class_count=min_class_count
-        ) as data:
+        with open_data(path, arguments, seed=settings.seed, **data_keywords) as data:
             if arguments.data or arguments.backbone:
                 name = arguments.backbone or Backbone.name
                 yield data, Backbone(name, arguments.image_size, weights=arguments.weights)

@@ -1,6 +1,7 @@
 """Arguments and argparse types that import neither torch nor the readers."""
 
 import argparse
+import logging
 import math
 
 from mlkernels.recipes.images.bit_depth import BIT_DEPTHS
@@ -27,6 +28,13 @@ def add_bit_depth_argument(parser: argparse.ArgumentParser, default: str) -> Non
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
     """Add `--device`, which `parse_device` converts, to `parser`."""
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+
+
+def configure_logging(verbose: bool = True) -> None:
+    """Print the recipes' log to standard error: all of it, or only errors."""
+    logger = logging.getLogger("mlkernels.recipes")
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.INFO if verbose else logging.ERROR)
 
 
 def parse_positive_int(text: str) -> int:

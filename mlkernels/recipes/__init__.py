@@ -25,12 +25,17 @@ if TYPE_CHECKING:
         split,
     )
     from mlkernels.recipes.errors import InputError
-    from mlkernels.recipes.evaluation import class_scores, fit_thresholds, score
+    from mlkernels.recipes.evaluation import class_scores, fit_calibration, fit_thresholds, score
+    from mlkernels.recipes.evaluation.audit import audit_labels
+    from mlkernels.recipes.evaluation.evaluate import evaluate_classifier
+    from mlkernels.recipes.evaluation.report import Evaluation
+    from mlkernels.recipes.evaluation.suspects import Audit
     from mlkernels.recipes.heads import Recipe, get_head_names, get_recipe, register_recipe
     from mlkernels.recipes.images import Preprocessing, read_image
     from mlkernels.recipes.inference.classifier import Classifier, load_classifier
     from mlkernels.recipes.inference.loader import load_predictor
     from mlkernels.recipes.inference.predictor import Prediction
+    from mlkernels.recipes.inference.saved_thresholds import save_thresholds
     from mlkernels.recipes.training import Settings, fit, predict
     from mlkernels.recipes.training.compare import compare
     from mlkernels.recipes.training.experiment import Experiment, Result
@@ -40,9 +45,11 @@ if TYPE_CHECKING:
     from mlkernels.recipes.training.train import train_classifier
 
 __all__ = [
+    "Audit",
     "Backbone",
     "Classifier",
     "Data",
+    "Evaluation",
     "Experiment",
     "FeatureDataset",
     "InputError",
@@ -55,12 +62,15 @@ __all__ = [
     "Settings",
     "Task",
     "TrainingResult",
+    "audit_labels",
     "cache_features",
     "check_images",
     "class_scores",
     "compare",
+    "evaluate_classifier",
     "extend_classifier",
     "fit",
+    "fit_calibration",
     "fit_thresholds",
     "get_head_names",
     "get_recipe",
@@ -71,6 +81,7 @@ __all__ = [
     "preprocessing_for",
     "read_image",
     "register_recipe",
+    "save_thresholds",
     "score",
     "split",
     "train_classifier",

@@ -59,10 +59,14 @@ def iter_logit_blocks(logits: Logits) -> Iterator[tuple[slice, Tensor]]:
         yield classes, block.cpu().to(torch.promote_types(block.dtype, torch.float32))
 
 
-def iter_labeled_blocks(logits: Logits, targets: Labels) -> Iterator[ClassBlock]:
-    """Yield the blocks of `logits` with their labels, from `resolve_targets`."""
-    lse = compute_logsumexp(logits)[:, None] if targets.ndim == 1 else None
+def iter_labeled_blocks(
+    logits: Logits, targets: Labels, scale: float = 1.0, bias: float = 0.0
+) -> Iterator[ClassBlock]:
+    """Yield the blocks of `scale * logits + bias` with their labels, from `resolve_targets`."""
+    lse = compute_logsumexp(logits, scale)[:, None] + bias if targets.ndim == 1 else None
     for classes, block in iter_logit_blocks(logits):
+        if (scale, bias) != (1, 0):
+            block = scale * block + bias
         if lse is not None:
             log_probabilities = (block - lse).clamp(max=-torch.finfo(block.dtype).eps)
             block = log_probabilities - (-log_probabilities.expm1()).log()

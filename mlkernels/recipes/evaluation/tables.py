@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mlkernels.recipes.evaluation.metrics import ClassMetrics
+from mlkernels.recipes.inference.writers import escape_unprintable
 from mlkernels.recipes.tables import build_table, print_table
 
 
@@ -22,5 +23,5 @@ def print_class_table(rows: Sequence[ClassMetrics]) -> None:
     columns: dict[str, dict[str, float | str]] = {}
     for row in rows:
         for heading, value in get_class_columns(row).items():
-            columns.setdefault(heading, {})[row.name] = value
+            columns.setdefault(heading, {})[escape_unprintable(row.name)] = value
     print_table(build_table(columns))

@@ -8,6 +8,7 @@ from scipy.special import bdtrc, expit, logit
 from torch import Tensor
 
 from mlkernels.recipes.data.sparse_labels import Labels
+from mlkernels.recipes.errors import InputError
 from mlkernels.recipes.evaluation.blocks import iter_labeled_blocks, resolve_targets
 from mlkernels.recipes.evaluation.calibration import (
     build_histogram,
@@ -137,11 +138,11 @@ def fit_precision_thresholds(
 
 
 def check_precision(precision: float, confidence: float) -> None:
-    """Raise `ValueError` if an argument of `fit_precision_thresholds` is out of range."""
+    """Raise `InputError` if an argument of `fit_precision_thresholds` is out of range."""
     if not 0 < precision < 1:
-        raise ValueError(f"precision must be in (0, 1), such as 0.95, got {precision}")
+        raise InputError(f"precision must be in (0, 1), such as 0.95, got {precision}")
     if not 0.5 <= confidence < 1:
-        raise ValueError(f"confidence must be in [0.5, 1), got {confidence}")
+        raise InputError(f"confidence must be in [0.5, 1), got {confidence}")
 
 
 def _resolve_multi_hot_targets(

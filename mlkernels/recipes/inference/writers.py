@@ -54,10 +54,10 @@ class CsvWriter(StreamWriter):
     def __init__(self, stream: TextIO, class_names: Sequence[str]) -> None:
         super().__init__(stream, class_names)
         self._writer = csv.writer(self.stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        self._writer.writerow(["path", "labels", *map(_escape_formula, self.class_names)])
+        self._writer.writerow(["path", "labels", *map(escape_formula, self.class_names)])
 
     def write(self, prediction: Prediction) -> None:
-        cells = map(_escape_formula, (str(prediction.path), join_labels(prediction.labels)))
+        cells = map(escape_formula, (str(prediction.path), join_labels(prediction.labels)))
         self._writer.writerow([*cells, *prediction.probabilities.tolist()])
 
 
@@ -134,6 +134,6 @@ def escape_unprintable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def _escape_formula(text: str) -> str:
+def escape_formula(text: str) -> str:
     """Prefix an apostrophe to text that a spreadsheet would evaluate."""
     return f"'{text}" if _FORMULA.match(text) else text
