@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm import tqdm
 
 from mlkernels.interop.transformers_backbone import load_weights
 
@@ -61,7 +62,9 @@ class TextEncoder:
             {"padding": "max_length", "max_length": max_length} if is_siglip else {"padding": True}
         )
         vectors = []
-        for start in range(0, len(texts), _BATCH_SIZE):
+        starts = range(0, len(texts), _BATCH_SIZE)
+        is_silent = len(starts) == 1 or bool(os.environ.get("TQDM_DISABLE"))
+        for start in tqdm(starts, "Embedding names", leave=False, disable=is_silent or None):
             batch = self._tokenizer(
                 texts[start : start + _BATCH_SIZE],
                 return_tensors="pt",

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from mlkernels import AsymmetricLoss, replace_head
+from mlkernels.recipes.backbone import call_model
 from mlkernels.recipes.data import UNKNOWN, Task
 from mlkernels.utils.distributed import all_reduce_mean
 
@@ -58,7 +59,7 @@ class Recipe:
         raise NotImplementedError
 
     def model(self, backbone: nn.Module, task: Task) -> nn.Module:
-        """Return a model from images to logits. It may change `backbone`, a headless timm model."""
+        """Return a model from images to logits. It may change `backbone`, which has no head."""
         return replace_head(backbone, head=lambda in_features: self.head(in_features, task))
 
     def head_of(self, model: Any) -> nn.Module:
@@ -95,8 +96,8 @@ class Recipe:
             return cast(Tensor, model(inputs, labels=targets).loss)
         if targets.ndim == 2:
             criterion = AsymmetricLoss(gamma_pos=0, ignore_index=UNKNOWN)
-            return cast(Tensor, criterion(model(inputs), targets))
-        return F.cross_entropy(model(inputs), targets)
+            return cast(Tensor, criterion(call_model(model, inputs), targets))
+        return F.cross_entropy(call_model(model, inputs), targets)
 
     def metrics(self, logits: Tensor, targets: Tensor, task: Task) -> dict[str, float]:
         """Return further metrics of validation `logits`. A comparison shows them for every head."""

@@ -20,6 +20,8 @@ class PooledLinear(Linear):
     pooled = True
 
     def model(self, backbone: Any, task: Task) -> nn.Module:
+        if not hasattr(backbone, "reset_classifier"):
+            raise TypeError("it needs a timm backbone")
         backbone.reset_classifier(task.num_classes)
         return cast(nn.Module, backbone)
 

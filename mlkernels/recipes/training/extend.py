@@ -5,20 +5,27 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
-from mlkernels import ACEHead, FusedMLDecoder, replace_head
+from mlkernels import ACEHead, FusedMLDecoder, OpenVocabularyHead, replace_head
 from mlkernels.heads.concatenated import append_linear_classes
 from mlkernels.heads.linear import LinearHead
 from mlkernels.interop.add_classes import add_classes
 from mlkernels.interop.model_config import DEFAULT_THRESHOLD
+from mlkernels.recipes.backbone import convert_loading_errors
 from mlkernels.recipes.data import UNKNOWN, Data, LabelledImages, Task, check_images
 from mlkernels.recipes.errors import InputError, format_list
 from mlkernels.recipes.evaluation import score
+from mlkernels.recipes.heads.open_vocabulary import (
+    OpenVocabulary,
+    find_open_vocabulary_head,
+    fit_head_correction,
+)
 from mlkernels.recipes.heads.recipe import ParamGroups, Recipe
 from mlkernels.recipes.inference.classifier import Classifier
 from mlkernels.recipes.training.output_layers import iter_output_layers, rescale_logits
@@ -51,7 +58,8 @@ def extend_classifier(
     include images of existing classes.
 
     Args:
-        classifier: A model with a linear head, ML-Decoder, ACE or a blend. It is not changed.
+        classifier: A model with a linear or open-vocabulary head, ML-Decoder, ACE or a blend. It
+            is not changed.
         data: From `load_data`.
         settings: The training budget, without `finetune`.
         cache: The directory in which the backbone's features are stored.
@@ -95,9 +103,8 @@ def extend_classifier(
     # Softmax couples all classes, but each multi-label class is a problem of its own.
     is_output = is_trained if old_task.multi_label else torch.ones_like(is_trained)
     head = _PartialHead(float_model.get_classifier(), is_trained, is_output)
-    recipe = _PartialRecipe(
-        head, None if offsets is None else offsets.tolist(), is_trained.tolist()
-    )
+    recipe_class = _CorrectionRecipe if find_open_vocabulary_head(head.head) else _PartialRecipe
+    recipe = recipe_class(head, None if offsets is None else offsets.tolist(), is_trained.tolist())
     trainer = Trainer(
         float_model,
         _select_classes(images, is_output),
@@ -151,7 +158,7 @@ class _PartialHead(nn.Module):
         self.out_features = len(self.output_indices)
         has_layer = torch.zeros_like(is_trained)
         for layer, start in iter_output_layers(head):
-            if isinstance(layer, LinearHead | FusedMLDecoder):
+            if isinstance(layer, LinearHead | FusedMLDecoder | OpenVocabularyHead):
                 layer.weight.requires_grad_()
                 layer.bias.requires_grad_()
                 has_layer[start : start + layer.out_features] = True
@@ -193,7 +200,7 @@ class _PartialRecipe(Recipe):
     is_trained: Sequence[bool]
 
     name = "output layer"
-    lr = 1e-2
+    lr: ClassVar[float | None] = 1e-2
 
     def head(self, in_features: int, task: Task) -> nn.Module:
         return copy.deepcopy(self.initial_head)
@@ -218,6 +225,24 @@ class _PartialRecipe(Recipe):
         return score(logits, labels)["top-1"] - 1e-3 * F.cross_entropy(logits, labels).item()
 
 
+@dataclass(frozen=True)
+class _CorrectionRecipe(_PartialRecipe):
+    """Corrects the logits through the open-vocabulary head, which works from one image a class."""
+
+    name = "output layer"
+    lr = None
+    min_tuning_images = OpenVocabulary.min_tuning_images
+
+    def fit_head(self, head: Any, examples: Dataset[Any], settings: Any) -> None:
+        options = {}
+        if self.offsets is not None:
+            options = {"is_trained": head.is_trained, "offsets": torch.tensor(self.offsets)}
+        correction = fit_head_correction(head, examples, settings.batch_size, **options)
+        head.rescale_logits(correction.scale, correction.bias)
+        member, blend_weight = find_open_vocabulary_head(head.head)  # type: ignore[misc]
+        member.weight.data[head.output_indices] += correction.weight.to(member.bias) / blend_weight
+
+
 def _add_untrained_classes(classifier: Classifier, new_names: Sequence[str]) -> Any:
     """Return a copy of the model on the CPU with the classes `new_names`, or raise `InputError`."""
     if getattr(classifier.model, "has_experts", False):
@@ -225,14 +250,26 @@ def _add_untrained_classes(classifier: Classifier, new_names: Sequence[str]) -> 
     model: Any = copy.deepcopy(classifier.model).cpu()
     head = model.get_classifier()
     for layer, _ in iter_output_layers(head):
-        if not isinstance(layer, LinearHead | FusedMLDecoder | ACEHead):
+        if not isinstance(layer, LinearHead | FusedMLDecoder | OpenVocabularyHead | ACEHead):
             raise InputError(
-                "--from needs the heads linear, ml-decoder or ace, but the model's head is a "
-                f"{type(layer).__name__}. Train a new model on all classes."
+                "--from needs the heads linear, ml-decoder, open-vocabulary or ace, but the "
+                f"model's head is a {type(layer).__name__}. Train a new model on all classes."
             )
     if new_names and isinstance(head, ACEHead):
         return replace_head(model, head=lambda _: append_linear_classes(head, len(new_names)))
-    return add_classes(model, len(new_names)) if new_names else model
+    if not new_names:
+        return model
+    if not (found := find_open_vocabulary_head(head)):
+        return add_classes(model, len(new_names))
+    member, blend_weight = found
+    with convert_loading_errors(f"Cannot embed the new class names with {member.text_model}"):
+        add_classes(model, len(new_names), class_names=new_names)
+    # A new class starts from its name alone, without the random rows of the blend's other heads.
+    is_old = (torch.arange(head.out_features) < classifier.task.num_classes).float()
+    new_scale = member.scale.data[-1] / (blend_weight if classifier.task.multi_label else 1)
+    rescale_logits(head, is_old, 0 * is_old)
+    member.scale.data[-len(new_names) :] = new_scale
+    return model
 
 
 def _align_classes(images: LabelledImages, task: Task, names: Sequence[str]) -> LabelledImages:

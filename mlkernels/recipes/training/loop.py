@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Subset
 
 from mlkernels.recipes import distributed
+from mlkernels.recipes.backbone import call_model
 from mlkernels.recipes.progress import track_progress
 from mlkernels.recipes.training.checkpoint import load_checkpoint, save_checkpoint
 from mlkernels.recipes.training.settings import Settings
@@ -149,7 +150,7 @@ def predict(
     loader = DataLoader(shard, batch_size, num_workers=workers)
     logits = torch.empty(0, dtype=torch.float32, device="cpu")
     for index, (inputs, _) in enumerate(track_progress(loader, description)):
-        batch = model(inputs.to(device))
+        batch = call_model(model, inputs.to(device))
         if index == 0:  # Concatenating the batches would double the peak memory.
             logits = logits.new_empty(len(shard), *batch.shape[1:])
         logits[index * batch_size : (index + 1) * batch_size] = batch

@@ -10,6 +10,7 @@ from mlkernels.recipes.backbone import Backbone
 from mlkernels.recipes.data import Data, LabelledImages, Task, check_images
 from mlkernels.recipes.errors import InputError
 from mlkernels.recipes.heads import Recipe, get_recipe
+from mlkernels.recipes.heads.open_vocabulary import get_text_model, has_informative_names
 from mlkernels.recipes.training.output_layers import supports_rescaling
 from mlkernels.recipes.training.pipeline import (
     MODEL_COLUMN,
@@ -42,12 +43,14 @@ def train_classifier(
 ) -> TrainingResult:
     """Train a linear head and ML-Decoder, and blend them. On a long tail, ACE is trained too.
 
+    A backbone with a text encoder adds an open-vocabulary head, which needs one image a class.
+
     Learning rates, blend weights, calibration and thresholds are fitted on held-out training
     images. The heads are then retrained on all of them. The user's validation set is only scored.
 
     Args:
         data: From `load_data`. A validation set that `load_data` held out is trained on too.
-        backbone: The timm model that the heads are attached to.
+        backbone: The model that the heads are attached to.
         settings: The training budget. With `finetune`, learning rates are not searched.
         cache: The directory in which the frozen backbone's features are stored.
         recipe: Train this head only.
@@ -108,7 +111,21 @@ def select_recipes(
     # ACE has its own optimizer, so it cannot share a fine-tuned backbone with the others.
     if _may_adjust(trainer.task, logit_adjustment) and not trainer.settings.finetune:
         recipes.append(get_recipe("ace", num_experts=min(3, trainer.task.num_classes)))
-    return recipes
+    if trainer.settings.finetune or not get_text_model(trainer.backbone):
+        return recipes
+
+    recipe = get_recipe("open-vocabulary")
+    trainer.validate_recipes([recipe])
+    if trainer.can_tune([recipe]):
+        return [*recipes, recipe]
+    # Too few images to fit a blend, but the untrained head can be scored on all of them.
+    if any(trainer.images.subset(trainer.held_out_indices).class_counts()):
+        head = trainer.build_head(recipe).to(trainer.settings.device)
+        features = trainer.get_features(trainer.images, pooled=False)
+        if not has_informative_names(head, features, trainer.settings.batch_size):
+            logger.info("The class names do not describe the images, so they are not used")
+            return recipes
+    return [recipe]
 
 
 def _may_adjust(task: Task, logit_adjustment: bool | None) -> bool:

@@ -46,7 +46,7 @@ class Trainer:
     """Trains a recipe's head on cached features or, with `settings.finetune`, its whole model.
 
     Args:
-        backbone: A timm model. It is copied, never changed.
+        backbone: A model from `Backbone.create`. It is copied, never changed.
         images: The training set.
         settings: The training budget.
         cache_directory: Where the frozen backbone's features are stored.
@@ -254,10 +254,13 @@ class Trainer:
             raise InputError(f"{recipe.name} does not support {self.task.label_type} data")
         if recipe.needs_finetuning and not self.settings.finetune:
             raise InputError(f"{recipe.name} cannot train on a frozen backbone: add --finetune")
+        if recipe.lr is None and self.settings.finetune:
+            raise InputError(f"{recipe.name} needs a frozen backbone: omit --finetune")
         try:
             self.build_model(recipe)
         except (TypeError, ValueError) as error:
-            architecture = getattr(self.backbone, "pretrained_cfg", {}).get("architecture")
+            config = getattr(self.backbone, "pretrained_cfg", {})
+            architecture = config.get("architecture", type(self.backbone).__name__)
             raise InputError(f"{recipe.name} on {architecture}: {error}") from error
 
     def _get_dataset(
@@ -282,7 +285,12 @@ class Trainer:
         features = None if self.settings.finetune else self.get_features(self.images, recipe.pooled)
         # DDP broadcasts rank 0's weights; dropout and augmentation must differ between ranks.
         torch.manual_seed(self.settings.seed + distributed.get_rank())
-        module = recipe.head(features.width, self.task) if features else self.build_model(recipe)
+        if not features:
+            module = self.build_model(recipe)
+        elif type(recipe).head is Recipe.head:  # Its head depends on the backbone.
+            module = self.build_head(recipe)
+        else:
+            module = recipe.head(features.width, self.task)
         return module.to(self.settings.device)
 
     def _build_optimizer(self, recipe: Recipe, module: nn.Module, lr: float) -> Optimizer:
