@@ -31,6 +31,7 @@ setup(
     package_data={
         "mlkernels": ["py.typed"],
         "mlkernels.backends": ["**/*.json"],
+        "mlkernels.recipes.evaluation": ["templates/*.html"],
         "": ["*.cpp", "*.cu", "*.cuh", "*.h"],
     },
     **(get_cuda_extension_options() if os.environ.get("MLKERNELS_BUILD_CUDA") == "1" else {}),
