@@ -47,7 +47,11 @@ def add_training_arguments(parser: argparse.ArgumentParser, *, fixed_heads: bool
     add_bit_depth_argument(parser, "detected")
 
     add = parser.add_argument_group("model").add_argument
-    add("--backbone", metavar="NAME", help=f"a timm model (default: {Backbone.name})")
+    add(
+        "--backbone",
+        metavar="NAME",
+        help=f"a timm model, or the Hub id of a transformers model (default: {Backbone.name})",
+    )
     add("--weights", type=Path, metavar="FILE", help="its weights (default: timm's pretrained)")
     add("--image-size", type=parse_positive_int, metavar="PIXELS", help="(default: the backbone's)")
 
