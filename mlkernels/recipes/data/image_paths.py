@@ -106,8 +106,8 @@ def _iter_searches(
 
 
 def _fold_name(name: str) -> str:
-    """Remove the case, the Unicode form and the leading zeros that a spreadsheet drops."""
-    name = unicodedata.normalize("NFC", name).casefold()
+    """Remove the case, the Unicode form, and the number format of an id such as 007 or 7.0."""
+    name = unicodedata.normalize("NFC", name).casefold().removesuffix(".0")
     return "0" + name.lstrip("0") if name.isdecimal() else name
 
 

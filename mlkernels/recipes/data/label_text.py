@@ -72,10 +72,14 @@ def split_labels(text: str, separator: str | None) -> list[str]:
     """Return a collection's items, or split at line breaks and `separator` outside of quotes."""
     if separator == NO_SEPARATOR:
         return [text] if text else []
-    if (labels := parse_collection(text)) is None:
+    if (labels := parse_collection(text)) is not None:
+        return list(filter(None, labels))
+    if '"' in text:
         fields = _compile_field_pattern(separator or "\n").findall(text)
-        labels = [quoted.replace('""', '"') or plain.strip() for quoted, plain in fields]
-    return [label for label in labels if label]
+        labels = [quoted.replace('""', '"') or plain for quoted, plain in fields]
+    else:
+        labels = text.replace(separator or "\n", "\n").split("\n")
+    return list(filter(None, map(str.strip, labels)))
 
 
 @cache
@@ -123,7 +127,8 @@ def select_separator(texts: Iterable[str], source: str, column_key: str | None) 
         raise _create_ambiguity_error(lines, source, "may be read in several ways")
     (separator,) = separators
     fields = _compile_field_pattern(separator)
-    names = {plain.strip() for line in lines for _, plain in fields.findall(line)}
+    bracketed = filter(re.compile(r"""[][(){}'"]""").search, lines)
+    names = {plain.strip() for line in bracketed for _, plain in fields.findall(line)}
     if unbalanced := sorted(filter(_is_unbalanced, names)):
         reason = f"gives the class name {unbalanced[0]!r:.80}, with an unbalanced bracket or quote"
         raise _create_ambiguity_error(lines, source, reason)

@@ -6,7 +6,6 @@ import shlex
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from mlkernels.recipes.data.annotations import ReadOptions, make_unique_names
@@ -31,6 +30,7 @@ from mlkernels.recipes.data.sparse_labels import NEGATIVE, POSITIVE, UNKNOWN
 from mlkernels.recipes.errors import InputError
 
 _BARE_VECTOR = re.compile(r"-?[01](?:[,;| ] ?-?[01]){2,}")
+_VECTOR_VALUES = {"0", "1", "-1", "", "true", "false"}
 _MIN_POSITIVE_CONFIDENCE = 0.5
 
 
@@ -136,19 +136,18 @@ def _create_indicator_parser(
     return RowParser(description, parse_row, indices, class_names, default, len(names) == 1)
 
 
-def _parse_vectors(cells: Iterable[Cell]) -> dict[Cell, Sequence[str]] | None:
-    """Return the items of each nonblank cell, if all are 0/1 vectors of one length."""
+def _parse_vectors(cells: Iterable[Any]) -> dict[Cell, Sequence[str]]:
+    """Return the items of each nonblank cell if all are 0/1 vectors of one length, or else `{}`."""
     vectors: dict[Cell, Sequence[str]] = {}
-    for cell in cells:
-        if isinstance(cell, tuple):
-            vectors[cell] = cell
-        elif isinstance(cell, str) and cell:
+    for cell in (cell for cell in cells if cell != ""):
+        items = cell
+        if isinstance(cell, str):
             is_bare = _BARE_VECTOR.fullmatch(cell)
-            vectors[cell] = re.findall(r"-?\d", cell) if is_bare else parse_collection(cell) or ()
-    lengths = set(map(len, vectors.values()))
-    values = {normalize_value(value) for vector in vectors.values() for value in vector}
-    is_vector = len(lengths) == 1 and min(lengths) > 1
-    return vectors if is_vector and values <= {"0", "1", "-1", "", "true", "false"} else None
+            items = re.findall(r"-?\d", cell) if is_bare else parse_collection(cell) or ()
+        if len(items) < 2 or not _VECTOR_VALUES.issuperset(map(normalize_value, items)):
+            return {}
+        vectors[cell] = items
+    return vectors if len(set(map(len, vectors.values()))) == 1 else {}
 
 
 def _create_name_parser(
@@ -176,14 +175,15 @@ def _create_name_parser(
             marks[cell] = NEGATIVE
             description += f", where {cell} is blank"
 
-    @lru_cache(maxsize=2**16)
-    def parse_cell(cell: Any) -> list[tuple[str, int]]:
-        labels = cell if isinstance(cell, tuple) else split_labels(cell, separator)
-        return [] if cell in marks else [(name, POSITIVE) for name in labels if name]
-
     def parse_row(row: list[Any]) -> list[tuple[str, int]] | None:
         cells = [row[index] for index in columns.labels]
-        pairs = [pair for cell in cells for pair in parse_cell(cell)]
+        pairs = [
+            (name, POSITIVE)
+            for cell in cells
+            if cell not in marks
+            for name in (cell if isinstance(cell, tuple) else split_labels(cell, separator))
+            if name
+        ]
         return None if not pairs and UNKNOWN in map(marks.get, cells) else pairs
 
     multi_label = key == "tags" or (columns.is_prediction and ("" in counts or () in counts))

@@ -1,6 +1,7 @@
 """Cells that say whether an image has a class: 1 or 0, yes or no, or a mark for unknown."""
 
 import re
+import unicodedata
 from collections.abc import Collection
 from functools import lru_cache
 
@@ -21,7 +22,7 @@ _FORMATTED_INTEGER = re.compile(r"\+?(-?\d)([.,]0*)?(e[+-]?0+)?")
 @lru_cache(maxsize=1024)
 def normalize_value(text: str) -> str:
     """Return a cell in lowercase, so that "1.0" equals "1"."""
-    text = text.strip().lower().replace("−", "-")
+    text = unicodedata.normalize("NFKC", text).strip().lower().replace("−", "-")
     return match[1] if (match := _FORMATTED_INTEGER.fullmatch(text)) else text
 
 
