@@ -6,77 +6,22 @@ from typing import Any
 
 from mlkernels.recipes.data.formats import FORMATS
 
-# Each `dest` is a keyword of `load_data`.
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "--val": {
-        "dest": "val",
-        "type": Path,
-        "metavar": "PATH",
-        "help": "the validation set (default: that of DATA, or a fifth of its images)",
-    },
-    "--images": {
-        "dest": "images",
-        "type": Path,
-        "metavar": "DIR",
-        "help": "the directory of the images, if it is not near the annotations",
-    },
-    "--val-images": {
-        "dest": "val_images",
-        "type": Path,
-        "metavar": "DIR",
-        "help": "the directory of the validation images (default: --images)",
-    },
-    "--data-format": {
-        "dest": "data_format",
-        "choices": sorted(FORMATS),
-        "help": "the format of DATA (default: detected)",
-    },
-    "--image-column": {
-        "dest": "image_column",
-        "metavar": "NAME",
-        "help": "the table column that names the images",
-    },
-    "--label-column": {
-        "dest": "label_columns",
-        "action": "append",
-        "metavar": "NAME",
-        "help": "the table column of labels; for several, repeat it or give FIRST..LAST",
-    },
-    "--label-separator": {
-        "dest": "label_separator",
-        "metavar": "CHAR",
-        "help": "what separates labels in a cell or sidecar: a character, space, tab or none",
-    },
-    "--unknown-label": {
-        "dest": "unknown_labels",
-        "action": "append",
-        "metavar": "VALUE",
-        "help": "a table value that marks a label as unknown, '' for blank cells; repeatable",
-    },
-    "--negative-label": {
-        "dest": "negative_labels",
-        "action": "append",
-        "metavar": "VALUE",
-        "help": "a table value that marks a class as absent, '' for blank cells; repeatable",
-    },
-    "--sidecar-suffix": {
-        "dest": "sidecar_suffix",
-        "metavar": "SUFFIX",
-        "help": "the suffix of the sidecars (default: .txt or .caption)",
-    },
-    "--corrections": {
-        "dest": "corrections",
-        "type": Path,
-        "action": "append",
-        "metavar": "FILE",
-        "help": "the edited CSV of `audit`, whose rows override the labels of DATA; repeatable",
-    },
-    "--multi-label": {
-        "dest": "multi_label",
-        "action": "store_true",
-        "help": "treat the data as multi-label even if every image has one label",
-    },
+# Each flag's keyword of `load_data`, its metavar and its help.
+_OPTIONS = {
+    "--val": ("val", "PATH", "the validation set (default: that of DATA, or a fifth of DATA)"),
+    "--images": ("images", "DIR", "the images' directory, if it is not near the annotations"),
+    "--val-images": ("val_images", "DIR", "the validation images' directory (default: --images)"),
+    "--data-format": ("data_format", "NAME", f"{', '.join(sorted(FORMATS))} (default: detected)"),
+    "--image-column": ("image_column", "NAME", "the table column that names the images"),
+    "--label-column": ("label_columns", "NAME", "a table column of labels, or FIRST..LAST"),
+    "--label-separator": ("label_separator", "CHAR", "what separates labels, or space, tab, none"),
+    "--unknown-label": ("unknown_labels", "VALUE", "a cell that means unknown, '' for blank"),
+    "--negative-label": ("negative_labels", "VALUE", "a cell that means absent, '' for blank"),
+    "--sidecar-suffix": ("sidecar_suffix", "SUFFIX", "which sidecars (default: .txt, .caption)"),
+    "--corrections": ("corrections", "FILE", "the edited CSV of `audit`, which overrides labels"),
+    "--multi-label": ("multi_label", None, "multi-label data, even if every image has one label"),
 }
+_REPEATABLE_FLAGS = ("--label-column", "--unknown-label", "--negative-label", "--corrections")
 
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> None:
@@ -86,20 +31,25 @@ def add_data_arguments(parser: argparse.ArgumentParser) -> None:
         parser: The parser of a command.
     """
     group = parser.add_argument_group("data")
-    for flag, settings in _OPTIONS.items():
-        group.add_argument(flag, **settings)
+    for flag, (keyword, metavar, text) in _OPTIONS.items():
+        settings: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
+        if metavar in ("PATH", "DIR", "FILE"):
+            settings["type"] = Path
+        if flag in _REPEATABLE_FLAGS:
+            settings["action"], text = "append", f"{text}; repeatable"
+        group.add_argument(flag, dest=keyword, help=text, **settings)
 
 
 def get_given_data_options(arguments: argparse.Namespace) -> list[str]:
     """Return the flags of `add_data_arguments` that were given on the command line."""
-    return [flag for flag, settings in _OPTIONS.items() if getattr(arguments, settings["dest"])]
+    return [flag for flag, (keyword, *_) in _OPTIONS.items() if getattr(arguments, keyword)]
 
 
 def get_data_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the options of `add_data_arguments` as keyword arguments of `load_data`."""
-    return {option["dest"]: getattr(arguments, option["dest"]) for option in _OPTIONS.values()}
+    return {keyword: getattr(arguments, keyword) for keyword, *_ in _OPTIONS.values()}
 
 
 def get_flag(keyword: str) -> str:
     """Return the command-line flag of a keyword of `load_data`."""
-    return next(flag for flag, settings in _OPTIONS.items() if settings["dest"] == keyword)
+    return next(flag for flag, (name, *_) in _OPTIONS.items() if name == keyword)

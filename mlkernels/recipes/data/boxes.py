@@ -134,8 +134,6 @@ def load_boxes(
     with open_process_exit_stack() as cleanup:
         options = ReadOptions(with_boxes=True, cleanup=cleanup)
         splits = read_splits(path, val, images, val_images, data_format, options)
-    if options.unread:
-        logger.warning("Not read: %s", format_list(options.unread, 20, "; "))
     class_names = splits.train.class_names
     train = _convert_annotations(splits.train, class_names, splits.data_format, box_frame)
     if splits.val is None:

@@ -1,13 +1,13 @@
 """The account of the files of a data set that were not read."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mlkernels.recipes.data.annotations import Annotations
 from mlkernels.recipes.data.files import is_image_name, iter_files, match_sidecars
 from mlkernels.recipes.data.formats.sidecars import SIDECAR_SUFFIXES
-from mlkernels.recipes.errors import InputError
+from mlkernels.recipes.errors import InputError, format_list
 
 
 def list_unread_files(
@@ -43,6 +43,18 @@ def list_unread_files(
                 "class-directories."
             )
     return _group_paths(sorted(unread), used, trees)
+
+
+def describe_unread(unread: Sequence[str]) -> str:
+    """Return the summary's line on what was not read."""
+    return "Not read: " + format_list(unread, 20, "; ")
+
+
+def replace_origins(text: str, origins: Mapping[str, str]) -> str:
+    """Replace each temporary directory in `text` by the file that was extracted to it."""
+    for directory, origin in reversed(list(origins.items())):  # A zip may hold Parquet files.
+        text = text.replace(directory, origin)
+    return text
 
 
 def _group_paths(paths: list[str], used: set[str], trees: tuple[str, ...]) -> list[str]:

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,10 +12,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import batched
 from pathlib import Path
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
-import torch
 
 from mlkernels.recipes import distributed
 from mlkernels.recipes.data.annotations import Annotations, ReadOptions
@@ -22,9 +22,10 @@ from mlkernels.recipes.data.arguments import get_data_keywords
 from mlkernels.recipes.data.corrections import apply_corrections
 from mlkernels.recipes.data.duplicates import find_duplicate_groups
 from mlkernels.recipes.data.holdout import split_groups
+from mlkernels.recipes.data.inventory import describe_unread, replace_origins
 from mlkernels.recipes.data.labels import LabelledImages, PathList, Task
 from mlkernels.recipes.data.sources import Splits, open_process_exit_stack, read_splits
-from mlkernels.recipes.data.sparse_labels import NEGATIVE, UNKNOWN, SparseLabels
+from mlkernels.recipes.data.sparse_labels import NEGATIVE, UNKNOWN
 from mlkernels.recipes.errors import InputError, format_list
 from mlkernels.recipes.images import ImageReadError, read_image
 from mlkernels.recipes.progress import track_progress
@@ -65,7 +66,7 @@ class Data:
 
     def get_display_path(self, path: Path | str) -> str:
         """Return a name for an image that outlives its extraction, as in `photos.zip/cat/1.jpg`."""
-        return _replace_origins(str(path), self.origins)
+        return replace_origins(str(path), self.origins)
 
     def summarize(self) -> str:
         """Return a few lines with the format, the classes, each split, and what was not read."""
@@ -75,9 +76,9 @@ class Data:
             f"Classes: {task.num_classes:,} ({format_list(list(map(repr, task.class_names)))})",
             f"Training: {_describe_split(self.train, self.train_source)}",
             f"Validation: {_describe_split(self.val, self.val_source)}",
-            *([_describe_unread(self.unread)] if self.unread else []),
+            *([describe_unread(self.unread)] if self.unread else []),
         ]
-        return _replace_origins("\n".join(lines), self.origins)
+        return replace_origins("\n".join(lines), self.origins)
 
 
 def load_data(
@@ -148,30 +149,19 @@ def load_data(
             cleanup=cleanup or default_cleanup,
         )
         splits = read_splits(path, val, images, val_images, data_format, options)
-    if options.unread:
-        logger.warning("%s", _replace_origins(_describe_unread(options.unread), options.origins))
     train, val_set = _convert_splits(splits, multi_label, merge_classes=not hold_out)
     for table_path in _to_list(corrections):
         train, val_set = apply_corrections(
-            Path(table_path), [train, val_set], partial(_replace_origins, origins=options.origins)
+            Path(table_path), [train, val_set], partial(replace_origins, origins=options.origins)
         )
     train_source = splits.train.description
-    _warn_about_case_variants(train.class_names)
+    val_source = splits.val.description if splits.val else f"the training set, with seed {seed}"
+    _warn_about_similar_names(train.class_names)
+    groups = _check_duplicates(train, val_set, val_source)
     if hold_out:
         _validate_training_labels(train, train_source, min_class_count)
-
-    if splits.val:
-        val_source = splits.val.description
-        _check_overlap(train, val_set, val_source)
-    elif hold_out:
-        val_source = f"the training set, with seed {seed}"
-        groups = find_duplicate_groups(train.paths.strings)
-        _warn_about_conflicting_duplicates(train, groups)
-        train, val_set = map(train.subset, split_groups(train.labels, groups, seed=seed))
-    else:
-        val_source = "no split"
-
-    if hold_out:
+        if not splits.val:
+            train, val_set = map(train.subset, split_groups(train.labels, groups, seed=seed))
         counts = dict(zip(train.class_names, val_set.class_counts(), strict=True))
         if not any(counts.values()) and min_class_count >= 2:
             raise InputError(f"{path} has too few distinct labeled images for a validation split")
@@ -233,16 +223,6 @@ def _to_list(values: Sequence[object] | Path | str | None) -> list[str]:
     if isinstance(values, Path | str | int | float):
         return [str(values)]
     return list(map(str, values or ()))
-
-
-def _replace_origins(text: str, origins: Mapping[str, str]) -> str:
-    for directory, origin in reversed(list(origins.items())):  # A zip may hold Parquet files.
-        text = text.replace(directory, origin)
-    return text
-
-
-def _describe_unread(unread: Sequence[str]) -> str:
-    return "Not read: " + format_list(unread, 20, "; ")
 
 
 def _describe_split(images: LabelledImages, source: str) -> str:
@@ -313,48 +293,35 @@ def _validate_training_labels(train: LabelledImages, source: str, min_class_coun
         )
 
 
-def _has_same_labels(labels: SparseLabels, first: SupportsIndex, second: SupportsIndex) -> bool:
-    return torch.equal(labels[first], labels[second])
-
-
-def _warn_about_conflicting_duplicates(images: LabelledImages, groups: np.ndarray) -> None:
-    paths, labels = images.paths.strings, images.sparse_labels
-    conflicts = [
-        f"{paths[groups[index]]} = {paths[index]}"
-        for index in np.flatnonzero(groups != np.arange(len(groups)))
-        if not _has_same_labels(labels, groups[index], index)
-    ]
-    if conflicts:
-        advice = "" if images.multi_label else " (--multi-label merges class directories)"
-        logger.warning(
-            "Identical images with different labels%s: %s", advice, format_list(conflicts)
-        )
-
-
-def _check_overlap(train: LabelledImages, val: LabelledImages, val_source: str) -> None:
-    """Warn about images that are in both splits, and reject labels on the wrong split's files."""
-    combined = train.concatenate(val)
-    paths, labels = combined.paths.strings, combined.sparse_labels
+def _check_duplicates(train: LabelledImages, val: LabelledImages, val_source: str) -> np.ndarray:
+    """Report identical files that conflict or leak, and return `find_duplicate_groups`."""
+    images = train.concatenate(val)
+    paths, positives = images.paths.strings, images.sparse_labels.positives
     groups = find_duplicate_groups(paths)
-    pairs = [(groups[i], i) for i in len(train) + np.flatnonzero(groups[len(train) :] < len(train))]
-    shared = [(first, i) for first, i in pairs if os.path.samefile(paths[first], paths[i])]
-    conflicts = [paths[i] for first, i in shared if not _has_same_labels(labels, first, i)]
-    if conflicts:
+    conflicts = np.flatnonzero((positives != positives[groups]).sum(1))
+    leaks = len(train) + np.flatnonzero(groups[len(train) :] < len(train))
+    shared = (
+        i for i in np.intersect1d(conflicts, leaks) if os.path.samefile(paths[groups[i]], paths[i])
+    )
+    if relabeled := [paths[index] for index in shared]:
         raise InputError(
             f"{val_source} gives other labels than the training set to the same files: "
-            f"{format_list(conflicts)}. If the validation images are other files with these "
+            f"{format_list(relabeled)}. If the validation images are other files with these "
             "names, pass their directory as --val-images; otherwise correct the labels."
         )
-    if pairs:
-        logger.warning(
-            "%d of %d validation images are also training images, which inflates the scores: %s",
-            len(pairs),
-            len(val),
-            format_list([paths[index] for _, index in pairs]),
-        )
+    if pairs := format_list([f"{paths[groups[index]]} = {paths[index]}" for index in conflicts]):
+        advice = "" if images.multi_label else " (--multi-label merges class directories)"
+        logger.warning("Identical images with different labels%s: %s", advice, pairs)
+    if names := format_list([paths[index] for index in leaks]):
+        message = "%d of %d validation images are also training images, which inflates scores: %s"
+        logger.warning(message, len(leaks), len(val), names)
+    return groups
 
 
-def _warn_about_case_variants(class_names: Sequence[str]) -> None:
-    counts = Counter(name.casefold() for name in class_names)
-    if variants := sorted((n for n in class_names if counts[n.casefold()] > 1), key=str.casefold):
-        logger.warning("Separate classes that differ only in case: %s", format_list(variants, 6))
+def _warn_about_similar_names(class_names: Sequence[str]) -> None:
+    keys = {
+        name: unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in class_names
+    }
+    counts = Counter(keys.values())
+    if names := sorted((name for name in keys if counts[keys[name]] > 1), key=keys.__getitem__):
+        logger.warning("Separate classes with nearly the same name: %s", format_list(names, 6))

@@ -1,6 +1,7 @@
 """Reading the annotations of the training and validation splits, in any format."""
 
 import atexit
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -10,9 +11,11 @@ from mlkernels.recipes.data.annotations import Annotations, NoLabelsError, ReadO
 from mlkernels.recipes.data.archives import unpack_if_zip
 from mlkernels.recipes.data.arguments import get_flag
 from mlkernels.recipes.data.formats import FORMATS, SIDECARS
-from mlkernels.recipes.data.inventory import list_unread_files
+from mlkernels.recipes.data.inventory import describe_unread, list_unread_files, replace_origins
 from mlkernels.recipes.data.layout import Source, find_sources
 from mlkernels.recipes.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 PathLike = Path | str
 
@@ -44,7 +47,7 @@ def read_splits(
 ) -> Splits:
     """Detect the layout of `path` and read it. The arguments are those of `load_data`.
 
-    What is not read is appended to `options.unread`.
+    What is not read is logged, and appended to `options.unread`.
     """
     if data_format is not None and data_format not in FORMATS:
         raise InputError(f"data_format must be one of {', '.join(FORMATS)}; got {data_format!r}")
@@ -89,6 +92,11 @@ def read_splits(
         options.unread.extend(list_unread_files(roots, paths, splits, is_chosen))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error}") from error
+    except InputError as error:
+        error.args = (replace_origins(str(error), options.origins),)
+        raise
+    if options.unread:
+        logger.warning("%s", replace_origins(describe_unread(options.unread), options.origins))
     return Splits(source.data_format.name, train, val_split)
 
 
@@ -102,15 +110,9 @@ def _read_own_val_split(
         options.unread.append(f"a validation split ({error})")
         return None
     # Unlabeled test images are often in `test/unknown/`, or have a placeholder as their label.
-    is_test = source is not None and source.split == "test"
-    if (
-        val
-        and is_test
-        and len(val.class_names) == 1
-        and val.class_names[0] not in train.class_names
-    ):
-        return None
-    return val
+    names = val.class_names if val else []
+    has_placeholder = len(names) == 1 and names[0] not in train.class_names
+    return None if has_placeholder and source and source.split == "test" else val
 
 
 def _validate_options(source: Source, options: ReadOptions) -> None:

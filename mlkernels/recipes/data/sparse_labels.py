@@ -101,6 +101,12 @@ class SparseLabels:
         return len(self.default_indices)
 
     def __getitem__(self, index: Any) -> Tensor:
+        if isinstance(index, int | np.integer):  # A data loader's call, without scipy's overhead.
+            row = range(len(self))[index]
+            span = slice(*self.entries.indptr[row : row + 2])
+            dense = self.defaults[self.default_indices[row]].copy()
+            dense[self.entries.indices[span]] = self.entries.data[span] - _OFFSET
+            return torch.from_numpy(dense if self.has_unknown else dense.view(bool))
         keys = [_to_key(key) for key in (index if isinstance(index, tuple) else (index,))]
         block = self._select(*(key if isinstance(key, slice) else np.ravel(key) for key in keys))
         dense = block.defaults[block.default_indices]

@@ -102,7 +102,7 @@ def test_parquet_shards_are_all_read_or_reported(write_files, template):
     ("names", "paths"),
     [
         (["0", "1", "2"], ["part_1/0.png", "part_1/1.png", "part_2/images/2.png"]),
-        (["7", "12"], ["images/007.png", "images/012.png"]),
+        (["7", "12.0"], ["images/007.png", "images/012.png"]),
         (["a/0.png", "b/0.png"], ["images/a/0.png", "images/b/0.png"]),
         (["/data/upload/1/0a1b2c3d-my%20cat.png"], ["my cat.png"]),
     ],

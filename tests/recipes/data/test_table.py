@@ -178,6 +178,7 @@ def test_kaggle_layout_ignores_the_unlabeled_test_set(write_files):
         ("scan,label\n0,a", "--image-column"),
         ("id,color,shape\n0,red,round", "--label-column"),
         ("id,a,b,c\n0,1,0,u\n1,0,1,0", "'c' is not 0/1: line 2 has 'u'.*--unknown-label"),
+        ("id,a,b\n0,1,0\n1,0,1\n2,1,1\nTotal,2,2", "'a' is not 0/1: line 5 has '2'"),
         ("id,a,b\n0,1,0\n1,,1", "line 3: column 'a' is empty"),
         ("id,a,a\n0,1,0", "several label columns named a"),
         ("id,labels\n0,a\n1,a,b", "line 3: expected 2 cells, got 3"),
@@ -235,3 +236,13 @@ def test_predictions_round_trip(read_table, writer_name):
             writer.write(Prediction(Path(path), names, np.full(len(names), 0.25), indices))
         actual, _ = read_table(stream.getvalue(), f"predictions.{writer_name}")
         assert list(actual.values()) == list(map(sorted, expected))
+
+
+def test_rare_class_that_is_named_like_metadata_is_read(write_files):
+    root = write_files(*IMAGES, texts={"a.csv": "id,fig,date,notes\n0,1,0,\n1,0,0,"})
+    assert load_data(root, hold_out=False).task.class_names == ["fig", "date"]
+
+
+def test_nearly_equal_class_names_are_reported(read_table, caplog):
+    read_table("id,label\n0,cat\n1,Cat.\n2,dog")
+    assert "nearly the same name: Cat., cat" in caplog.text

@@ -88,12 +88,10 @@ def _read_files(
 
     # <filename> becomes stale when files are renamed, so the XML file's own name comes first.
     pattern = paths[0].parent / "*.xml"
-    stem_names = [
-        name if Path(name).stem == path.stem else path.stem
-        for name, path in zip(file_names, paths, strict=True)
-    ]
+    stems = [path.stem for path in paths]
+    full_names = [n if Path(n).stem == s else s for n, s in zip(file_names, stems, strict=True)]
     errors = []
-    for names in (stem_names, [path.stem for path in paths], file_names):
+    for names in (full_names, stems, file_names):
         try:
             annotations.paths = resolve_image_paths(names, pattern, options.images, split)
             return annotations

@@ -135,9 +135,10 @@ def _infer_label_columns(
     varying = {i for i in binary if len(cells[i]) > 1}
 
     def is_metadata(index: int) -> bool:
-        # A 0/1 column is a class, even if it is named "photo" or "file".
+        # A 0/1 column is a class, even if it is named "photo" or "date".
         is_named = keys[index] in IMAGE_COLUMN_KEYS or _METADATA_COLUMN_KEY.fullmatch(keys[index])
-        return bool(is_named) and (index not in varying or not table.columns[index])
+        is_class = index in binary and cells[index] not in ({"1"}, {""}) and table.columns[index]
+        return bool(is_named) and not is_class
 
     candidates = [index for index in candidates if not is_metadata(index)]
     if not candidates:
@@ -155,7 +156,8 @@ def _infer_label_columns(
 
     message = f"Cannot identify the label columns of {table.path} among "
     message += format_list([table.columns[index] for index in candidates], 10)
-    if len(binary) > 1 and (others := [index for index in candidates if index not in binary]):
+    others = [i for i in candidates if i not in binary]
+    if others := others if len(binary) > 1 else [i for i in others if {"0", "1"} <= cells[i]]:
         number, row = next(item for item in sample if not is_indicator(item[1][others[0]], options))
         message += f" ({table.columns[others[0]]!r} is not 0/1: line {number} has "
         message += f"{row[others[0]]!r:.60}; if that means unknown, pass it as --unknown-label)"

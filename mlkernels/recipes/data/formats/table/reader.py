@@ -39,7 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 def detect_tables(root: Path) -> list[Path]:
-    """Return the tables that list images, except submissions and the output of our commands."""
+    """Return the tables that list images, except submissions, predictions and audits."""
     paths = list_annotation_files(root, *TABLE_SUFFIXES)
     first_shards = dict.fromkeys(next(iter(list_shards(path).values())) for path in paths)
     return [p for p in first_shards if "submission" not in p.stem.lower() and _lists_images(p)]
@@ -156,23 +156,17 @@ def _read_split(
     if directory:
         options.origins[str(directory)] = str(table.path)
     else:
-        annotations.paths = resolve_image_paths(
-            annotations.paths, table.path, options.images, split
-        )
+        names = annotations.paths
+        annotations.paths = resolve_image_paths(names, table.path, options.images, split)
     return annotations
 
 
+_COLUMN_OPTIONS = ("image_column", "label_columns")
+_CELL_OPTIONS = ("label_separator", "unknown_labels", "negative_labels")
 TABLE = DataFormat(
     "table",
     detect_tables,
     read_table,
-    (
-        "images",
-        "image_column",
-        "label_columns",
-        "label_separator",
-        "unknown_labels",
-        "negative_labels",
-    ),
-    TABLE_SUFFIXES + SPREADSHEET_SUFFIXES,
+    options=("images", *_COLUMN_OPTIONS, *_CELL_OPTIONS),
+    suffixes=TABLE_SUFFIXES + SPREADSHEET_SUFFIXES,
 )
