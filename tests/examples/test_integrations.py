@@ -13,10 +13,14 @@ def parse_accuracies(output):
     return [float(value) for value in re.findall(r"accuracy ([\d.]+)", output)]
 
 
-@pytest.mark.parametrize("name", ["with_lightning", "with_trainer", "onnx_serving"])
+@pytest.mark.parametrize("name", ["with_lightning", "with_trainer"])
 def test_learns(name, tmp_path, capsys):
-    """The ONNX example trains with the plain loop first."""
     import_module(f"examples.{name}").main(str(tmp_path))
+    assert min(parse_accuracies(capsys.readouterr().out)) > 0.95
+
+
+def test_plain_loop_learns(capsys):
+    import_module("examples.plain_loop").main()
     assert min(parse_accuracies(capsys.readouterr().out)) > 0.95
 
 

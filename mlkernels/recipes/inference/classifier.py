@@ -23,7 +23,7 @@ from mlkernels.recipes.data import Task
 from mlkernels.recipes.errors import InputError, format_list
 from mlkernels.recipes.images import Preprocessing
 from mlkernels.recipes.images.preprocessing import ImageLike
-from mlkernels.recipes.inference.directories import ONNX_FILE_NAME, validate_model_directory
+from mlkernels.recipes.inference.directories import validate_model_directory
 from mlkernels.recipes.inference.model_card import write_model_card
 from mlkernels.recipes.inference.predictor import DEFAULT_BATCH_SIZE, ErrorHandler, Prediction
 from mlkernels.recipes.inference.torch_predictor import TorchPredictor
@@ -162,8 +162,8 @@ class Classifier:
         """
         directory = Path(folder)
         validate_model_directory(directory, overwrite)
-        if (directory / ONNX_FILE_NAME).exists():
-            logger.warning("%s is the previous model's export", directory / ONNX_FILE_NAME)
+        for export_path in directory.glob("*.onnx"):
+            logger.warning("%s is the previous model's export", export_path)
         save_pretrained(
             self.model,
             directory,

@@ -7,7 +7,7 @@ from pathlib import Path
 from mlkernels.interop.storage import check_destination
 from mlkernels.recipes.errors import InputError
 
-ONNX_FILE_NAME = "model.onnx"
+ONNX_FILE_NAME, INT8_FILE_NAME = "model.onnx", "model.int8.onnx"
 
 
 def validate_model_directory(directory: Path, overwrite: bool) -> None:

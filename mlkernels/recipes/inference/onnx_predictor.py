@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnxruntime
@@ -11,6 +12,9 @@ import onnxruntime
 from mlkernels.recipes.errors import InputError
 from mlkernels.recipes.images import Preprocessing
 from mlkernels.recipes.inference.predictor import Predictor
+
+if TYPE_CHECKING:
+    from mlkernels.recipes.inference.classifier import Classifier
 
 INPUT_NAME, OUTPUT_NAME = "pixels", "probabilities"
 
@@ -53,12 +57,12 @@ class OnnxPredictor(Predictor):
         return np.concatenate([self.session.run([OUTPUT_NAME], feed)[0] for feed in inputs])
 
 
-def format_metadata(predictor: Predictor) -> dict[str, str]:
-    """Return the ONNX metadata from which `OnnxPredictor` recovers the settings of `predictor`."""
+def format_metadata(classifier: "Classifier") -> dict[str, str]:
+    """Return the ONNX metadata that `OnnxPredictor` reads."""
     metadata = {
-        "class_names": list(predictor.class_names),
-        "multi_label": predictor.multi_label,
-        "thresholds": predictor.thresholds.tolist() if predictor.multi_label else None,
-        "preprocessing": predictor.preprocessing.describe(),
+        "class_names": list(classifier.class_names),
+        "multi_label": classifier.task.multi_label,
+        "thresholds": classifier.get_thresholds() if classifier.task.multi_label else None,
+        "preprocessing": classifier.preprocessing.describe(),
     }
     return {key: json.dumps(value) for key, value in metadata.items()}
