@@ -91,7 +91,9 @@ def _get_text_vectors(
             )
         return {m: normalize_text_vectors(text_vectors, count, m.in_features) for m in members}
     return {
-        member: TextEncoder(member.text_model, member.bias.device).embed_names(names)
+        member: TextEncoder(member.text_model, member.bias.device).embed_names(
+            names, lowercase=True
+        )
         for member in members
         if member.text_model and names
     }

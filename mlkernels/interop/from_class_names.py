@@ -16,6 +16,7 @@ from mlkernels.interop.transformers_backbone import load_backbone
 
 DEFAULT_BACKBONE = "google/siglip2-base-patch16-224"
 SIGLIP_MODEL_TYPES = ("siglip", "siglip2")
+_REFERENCE_CLASS_COUNT = 20  # That of VOC, on which the head's offset was chosen.
 
 
 def from_class_names(
@@ -63,7 +64,9 @@ def from_class_names(
         head = create_head(texts, backbone, multi_label, device)
         replace_head(model, head=lambda _: head)
     model.class_names = class_names
-    model.thresholds = [DEFAULT_THRESHOLD] * len(class_names) if multi_label else None
+    # An image has a few classes however many there are, so each one's prior odds fall as 1 / N.
+    threshold = max(DEFAULT_THRESHOLD, len(texts) / (len(texts) + _REFERENCE_CLASS_COUNT))
+    model.thresholds = [threshold] * len(texts) if multi_label else None
     model.metadata = {
         "task": {"multi_label": multi_label},
         "descriptions": {name: text for name, text in descriptions.items() if text != name},
@@ -89,7 +92,7 @@ def create_head(
     encoder, path = TextEncoder(text_model, device), Path(text_model)
     return OpenVocabularyHead.from_siglip(
         encoder.model,
-        encoder.embed_names(texts),
+        encoder.embed_names(texts, lowercase=True),
         use_patches=multi_label,
         text_model=os.fspath(path.resolve() if path.is_dir() else text_model),
     )

@@ -40,8 +40,12 @@ class TextEncoder:
         self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     @torch.no_grad()
-    def embed_names(self, names: Sequence[str]) -> Tensor:
+    def embed_names(self, names: Sequence[str], lowercase: bool = False) -> Tensor:
         """Return float32 unit vectors `[N, D]` on the CPU. An underscore is read as a space.
+
+        Args:
+            names: The N class names.
+            lowercase: SigLIP 2 is trained on lowercase text, but its tokenizer keeps the case.
 
         Raises:
             ValueError: If a name is empty, is too long for the model or has an unknown token, since
@@ -53,10 +57,9 @@ class TextEncoder:
         max_length = min(
             self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**20)
         )
-        # SigLIP pools the last position, and is trained on lowercase text with unmasked padding of
-        # a fixed length.
+        # SigLIP pools the last position, and is trained on unmasked padding of a fixed length.
         is_siglip = config.model_type.startswith("siglip")
-        texts = [(name.lower() if is_siglip else name).replace("_", " ") for name in names]
+        texts = [(name.lower() if lowercase else name).replace("_", " ") for name in names]
         self._check_tokenization(names, texts, max_length)
         padding = (
             {"padding": "max_length", "max_length": max_length} if is_siglip else {"padding": True}

@@ -48,6 +48,8 @@ def load_backbone(
         if isinstance(module, nn.Linear) and f"{path}.".startswith(_CLASSIFIER_PREFIXES):
             model.set_submodule(path, nn.Identity())
     model.preprocessing = preprocessing
+    if not os.path.isdir(name):  # It is saved with the config, for the model card.
+        model.config.pretrained_source = {"name": name, "license": _fetch_license(str(name))}
     return model.eval()
 
 
@@ -72,6 +74,16 @@ def load_weights(
             f"{missing_keys[0]}"
         )
     return model
+
+
+def _fetch_license(hub_id: str) -> str | None:
+    from huggingface_hub import ModelCard
+
+    try:
+        license_name = ModelCard.load(hub_id, ignore_metadata_errors=True).data.get("license")
+    except Exception:  # The card is optional. The Hub client and YAML raise many types.
+        return None
+    return license_name if isinstance(license_name, str) else None
 
 
 @contextmanager

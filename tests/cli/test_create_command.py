@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from torch.testing import assert_close
 
@@ -54,6 +56,22 @@ def test_invalid_classes_file_error_message(create_model, tmp_path, capsys, cont
     assert create_model("--classes-file", "classes.txt") == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "model").exists()
+
+
+def test_model_card_names_a_hub_backbone_and_its_license(
+    create_model, siglip_directory, tmp_path, monkeypatch
+):
+    repository, commit = tmp_path / "models--owner--tiny", "0" * 40
+    snapshot = shutil.copytree(siglip_directory, repository / "snapshots" / commit)
+    (snapshot / "README.md").write_text("---\nlicense: mit\n---\n")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert create_model("--classes", "cat", "--backbone", "owner/tiny") == 0
+    card = (tmp_path / "model" / "README.md").read_text()
+    assert "license: mit" in card
+    assert "`owner/tiny`" in card
 
 
 def test_existing_model_is_kept(create_model, tmp_path, capsys):

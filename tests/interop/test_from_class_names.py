@@ -50,6 +50,10 @@ def test_saved_model_loads_without_the_text_model(siglip_directory, pixels, tmp_
     assert load_config(tmp_path / "model").head["arguments"]["text_model"] == str(backbone)
 
 
+def test_threshold_rises_with_the_class_count(siglip_directory):
+    assert from_class_names([*map(str, range(60))], siglip_directory).thresholds == [0.75] * 60
+
+
 def test_add_classes_embeds_the_new_names(siglip_directory, pixels):
     expected = from_class_names(["cat", "dog", "fox"], siglip_directory)
     model = add_classes(from_class_names(["cat"], siglip_directory), 1, class_names=["dog"])

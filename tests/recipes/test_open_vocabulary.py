@@ -58,7 +58,7 @@ def align_names(siglip_directory, tmp_path, monkeypatch):
     vectors = dict(zip(COLORS, embeddings - embeddings.mean(0), strict=True))
 
     def align_names(sign=1):
-        def embed_names(self, names):
+        def embed_names(self, names, lowercase):
             return sign * F.normalize(torch.stack([vectors[name] for name in names]))
 
         monkeypatch.setattr(TextEncoder, "embed_names", embed_names)

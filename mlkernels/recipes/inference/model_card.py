@@ -92,6 +92,8 @@ def _render_card(config: Mapping[str, Any]) -> str:
 
 def _get_backbone(description: Mapping[str, Any]) -> tuple[str, str | None]:
     """Return the backbone's name and license. Other fields may hold local paths."""
+    if source := description.get("arguments", {}).get("pretrained_source"):  # A Hub model.
+        return source["name"], source["license"]
     pretrained_cfg = description.get("pretrained_cfg") or {}
     name = ".".join(filter(None, [description.get("name"), pretrained_cfg.get("tag")]))
     return name if re.fullmatch(r"[\w.-]+", name) else "custom", pretrained_cfg.get("license")
