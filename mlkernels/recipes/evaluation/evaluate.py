@@ -1,6 +1,7 @@
 """Scoring a saved model on labeled images: `mlkernels evaluate`."""
 
 import argparse
+import logging
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -30,6 +31,8 @@ from mlkernels.recipes.inference.loader import load_predictor
 from mlkernels.recipes.inference.predictor import DEFAULT_BATCH_SIZE, Predictor
 from mlkernels.recipes.inference.torch_predictor import TorchPredictor
 from mlkernels.recipes.progress import track_progress
+
+logger = logging.getLogger(__name__)
 
 _MAX_DETAILED_CLASSES = 100
 
@@ -73,6 +76,11 @@ def evaluate_classifier(
             raise InputError(f"precision={precision} needs a multi-label model")
     get_display_path: Callable[[Path], str] = str
     if isinstance(data, Data):
+        if data.val_is_held_out:
+            logger.warning(
+                "The data has no validation split, so every image is scored. Metrics and fitted "
+                "thresholds hold for new images only if the model was not trained on these."
+            )
         get_display_path = data.get_display_path
         data = data.train.concatenate(data.val) if data.val_is_held_out else data.val
     images, names = _match_classes(data, predictor), list(predictor.class_names)

@@ -63,8 +63,8 @@ class Audit:
     @property
     def instructions(self) -> str:
         """How to correct the labels through the CSV file."""
-        edit = "its label to 1 or 0" if self.multi_label else "its class, or to drop it, label to 0"
-        return f"To correct a row of the CSV file, set {edit}. Pass the file as --corrections."
+        edit = "label" if self.multi_label else "class (label 0 drops the image)"
+        return f"In the CSV file, edit each wrong {edit}, then pass the file as --corrections."
 
     def save(self, path: Path | str, *, overwrite: bool = False) -> None:
         """Write the CSV file `path`, and beside it an HTML page of the first thumbnails.
