@@ -23,6 +23,7 @@ nav:
       - docs/save-and-share.md
       - docs/serve.md
       - docs/compatibility.md
+      - docs/sharding.md
       - docs/tune.md
       - docs/troubleshoot.md
   - Heads and losses:
@@ -41,6 +42,7 @@ nav:
       - docs/reference/mlkernels.md
       - docs/reference/ops.md
       - docs/reference/recipes.md
+      - docs/reference/sharding.md
       - docs/reference/viz.md
   - Development:
       - docs/architecture.md

@@ -2,6 +2,7 @@
 
 from benchmarks.cases import (
     ace,
+    class_sharding,
     ctran,
     detection,
     host_time,
@@ -24,6 +25,7 @@ _MODULES = (
     ctran,
     whole_model,
     zero_shot,
+    class_sharding,
     ops,
     other_calls,
 )

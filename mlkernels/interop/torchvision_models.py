@@ -92,7 +92,8 @@ class TorchvisionAdapter(HeadAdapterMixin):
     _family: str
 
     def __init_subclass__(cls) -> None:
-        cls._family = _get_family(cls.__bases__[-1])
+        if not hasattr(cls, "_family"):  # `fully_shard` derives a further class, which inherits it.
+            cls._family = _get_family(cls.__bases__[-1])
 
     @classmethod
     def locate_head(cls, model: Any) -> HeadLocation:

@@ -89,3 +89,14 @@ def test_size_past_the_limit_raises(dimension):
     call = make(make_tensor_factory(device="meta"), **{dimension: 2**24 + 1})
     with pytest.raises(ValueError, match=f"{dimension} must be from 1 to 16,777,216"):
         call(group_linear)
+
+
+def test_first_and_second_derivatives_of_large_groups():
+    """From this size on, the CPU has its own backward pass."""
+    inputs = make(make_tensor_factory(), B=2, G=3, N=1100, D=96).with_requires_grad(torch.float64)
+    results = []
+    for function in (group_linear, naive):
+        loss = inputs(function).mul_(2).square().sum()
+        grads = torch.autograd.grad(loss, inputs.args, create_graph=True)
+        results.append([*grads, *torch.autograd.grad(grads[0].square().sum(), inputs.args)])
+    assert_close(*results)

@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
+import torchvision
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -250,6 +251,15 @@ def check_training_and_saving(mesh, directory):
             assert_close(loaded.state_dict(), expected.state_dict(), **TOLERANCES)
 
 
+def check_torchvision_under_fsdp(mesh, directory):
+    torch.manual_seed(0)
+    backbone = torchvision.models.VisionTransformer(16, 8, 1, 2, 8, 8)
+    expected, x = replace_head(backbone, head=HEADS["linear"]), torch.randn(BATCH_SIZE, 3, 16, 16)
+    actual = deepcopy(expected)
+    shard_classes(actual.get_classifier(), mesh)
+    assert_close(apply_fsdp(actual, mesh)(x[get_rows()]).full_tensor(), expected(x))
+
+
 def check_resuming(mesh, directory):
     """Three ranks write a checkpoint after two steps, and two ranks continue from it."""
     expected, actual, x = create_models(mesh)
@@ -358,6 +368,7 @@ SCENARIOS = {
         check_mixed_precision,
         check_grad_scaler,
         check_training_and_saving,
+        check_torchvision_under_fsdp,
     ],
 }
 

@@ -1,9 +1,14 @@
 """`group_linear` in plain PyTorch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from mlkernels.backends import onednn
+from mlkernels.utils.tracing import is_eager
+
+_MIN_NUMEL_FOR_AUTOGRAD_FUNCTION = 2**16  # Of the weight. Below it, Python's overhead costs more.
 
 
 def group_linear(h: Tensor, weight: Tensor, bias: Tensor | None, group_size: int) -> Tensor:
@@ -34,5 +39,26 @@ def _apply_equal_groups(h: Tensor, weight: Tensor, group_size: int) -> Tensor:
         return torch.cat(list(map(onednn.linear, weight, h.transpose(0, 1).contiguous()))).t()
     if not (weight.requires_grad and torch.is_grad_enabled()):
         return torch.bmm(h.transpose(0, 1), weight.mT).transpose(0, 1).contiguous().flatten(1)
-    # With the weight as the left operand, its gradient is contiguous.
-    return torch.bmm(weight, h.permute(1, 2, 0)).permute(2, 0, 1).contiguous().flatten(1)
+    if h.is_cpu and is_eager() and weight.numel() >= _MIN_NUMEL_FOR_AUTOGRAD_FUNCTION:
+        return _GroupMatmul.apply(h, weight).flatten(1)
+    return _multiply_groups(h, weight).flatten(1)
+
+
+def _multiply_groups(h: Tensor, weight: Tensor) -> Tensor:
+    """Return [B, G, M]. With `weight` [G, M, D] as the left operand, its gradient is contiguous."""
+    return torch.bmm(weight, h.permute(1, 2, 0)).permute(2, 0, 1).contiguous()
+
+
+class _GroupMatmul(torch.autograd.Function):
+    """Autograd transposes `weight` for `grad_h`, which is slow for batches of 2 to 8."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(h, weight)
+        return _multiply_groups(h, weight).detach()  # A view could not be modified in place.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor]:
+        (h, weight), grad = ctx.saved_tensors, grad.contiguous().transpose(0, 1)
+        grad_h = torch.bmm(grad, weight).transpose(0, 1) if ctx.needs_input_grad[0] else None
+        return grad_h, torch.bmm(grad.mT, h.transpose(0, 1))

@@ -46,7 +46,8 @@ def _should_recompute(q: Tensor, k: Tensor) -> bool:
 def compute_probs(q: Tensor, k: Tensor, mask: Tensor | None) -> Tensor:
     """Return the attention probabilities, [B, H, G, S]."""
     q = q * q.shape[2] ** -0.5
-    if is_eager() and k.shape[1] > k.shape[3]:  # Copying q for each sample is the smaller copy.
+    # The matmul copies q for each further sample, and the einsum copies the scores.
+    if is_eager() and (k.shape[1] > k.shape[3] or k.shape[0] == 1):
         scores = q.transpose(0, 1) @ k.transpose(1, 2).contiguous().mT
     else:  # One matmul for each head, whose result softmax has to transpose.
         scores = torch.einsum("ghd,bshd->bhgs", q, k)
