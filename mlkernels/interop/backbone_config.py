@@ -22,6 +22,7 @@ from mlkernels.interop.module_config import (
     decode_arguments,
     encode_arguments,
 )
+from mlkernels.interop.transformers_backbone import silence_transformers
 
 TIMM_CONFIG_KEY = "mlkernels"
 
@@ -185,6 +186,7 @@ def _describe_transformers(model: Any) -> Description:
     }
 
 
+@silence_transformers()  # SigLIP's config warns about the token ids of its own defaults.
 def _build_transformers(description: Description) -> nn.Module:
     import transformers
 

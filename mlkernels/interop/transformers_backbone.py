@@ -61,7 +61,7 @@ def load_weights(
     Raises:
         ValueError: The checkpoint lacks a weight outside `unused_prefixes`.
     """
-    with _silence_transformers():  # It would list each weight of the omitted encoder or classifier.
+    with silence_transformers():  # It would list each weight of the omitted encoder or classifier.
         model, report = model_class.from_pretrained(
             name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **options
         )
@@ -87,7 +87,8 @@ def _fetch_license(hub_id: str) -> str | None:
 
 
 @contextmanager
-def _silence_transformers() -> Iterator[None]:
+def silence_transformers() -> Iterator[None]:
+    """Disable the warnings and progress bars of transformers."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
