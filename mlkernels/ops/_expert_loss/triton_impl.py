@@ -150,7 +150,8 @@ def forward(
 ) -> Launches:
     """Plan the pass over the rows, then their reduction."""
     B, E, N = logits.shape
-    block_n, block_e = get_block_size(N, 2048), next_power_of_2(E)
+    cols_per_warp = 128 if targets.ndim == 2 else 256  # Soft targets double the accumulators.
+    block_n, block_e = get_block_size(N, 8 * cols_per_warp), next_power_of_2(E)
     yield KernelLaunch(
         expert_loss_fwd_kernel,
         B * E,
@@ -161,7 +162,7 @@ def forward(
         STARTS=tuple(starts),
         HAS_SOFT_TARGETS=targets.ndim == 2,
         BLOCK_N=block_n,
-        num_warps=max(1, block_n // 256),
+        num_warps=max(1, block_n // cols_per_warp),
         **get_maxnreg_options(logits, 128),
     )
     yield KernelLaunch(
