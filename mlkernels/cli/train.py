@@ -80,8 +80,9 @@ def run(arguments: argparse.Namespace) -> int:
         # Otherwise a table with one label a row would lose its rows without a label.
         arguments.multi_label |= base.task.multi_label
 
+    data_options = {"min_class_count": 1 if base else 2, "require_val": False}
     with (
-        open_inputs(arguments, settings, min_class_count=1 if base else 2) as (data, backbone),
+        open_inputs(arguments, settings, **data_options) as (data, backbone),
         _open_resume_directory(output_directory) as resume_directory,
     ):
         options: dict[str, Any] = {

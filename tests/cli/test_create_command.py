@@ -6,7 +6,7 @@ from torch.testing import assert_close
 from mlkernels import from_class_names
 from mlkernels.__main__ import main
 from mlkernels.recipes import load_classifier
-from tests.recipes.samples import write_image
+from tests.recipes.samples import write_class_directories, write_image
 
 DESCRIPTIONS = {"cat": "cat", "traffic light": "traffic light", "n17": "a television"}
 
@@ -72,6 +72,15 @@ def test_model_card_names_a_hub_backbone_and_its_license(
     card = (tmp_path / "model" / "README.md").read_text()
     assert "license: mit" in card
     assert "`owner/tiny`" in card
+
+
+def test_train_needs_one_image_for_each_class(create_model, siglip_directory, tmp_path, capsys):
+    write_class_directories(tmp_path / "data", 1, ["cat", "dog"])
+    assert create_model("--classes", "cat, dog", "--single-label") == 0
+    for index, options in enumerate([("--from", "model"), ("--backbone", str(siglip_directory))]):
+        assert main(["train", "data", *options, "--out", f"trained-{index}"]) == 0
+        assert list(load_classifier(tmp_path / f"trained-{index}").task.class_counts) == [1, 1]
+    assert "not calibrated" in capsys.readouterr().err
 
 
 def test_existing_model_is_kept(create_model, tmp_path, capsys):

@@ -32,7 +32,7 @@ def write_data(directory, class_counts):
     for name, count in class_counts.items():
         write_class_directories(directory / "train", count, [name])
     write_class_directories(directory / "val", 2, list(class_counts))
-    return load_data(directory, min_class_count=1)
+    return load_data(directory, min_class_count=1, require_val=False)
 
 
 @pytest.fixture(scope="module")

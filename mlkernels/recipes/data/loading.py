@@ -99,6 +99,7 @@ def load_data(
     multi_label: bool = False,
     hold_out: bool = True,
     min_class_count: int = 2,
+    require_val: bool = True,
     cleanup: ExitStack | None = None,
 ) -> Data:
     """Read the labels of a data set. No image is decoded; `check_images` does that.
@@ -126,8 +127,8 @@ def load_data(
             files in several class directories then become one image with several labels.
         hold_out: If false, the data is read for evaluation: no images are held out, so `val` may be
             empty, and the classes are those of both splits.
-        min_class_count: The minimum number of classes of single-label data. Below 2, an empty
-            held-out set is accepted too.
+        min_class_count: The minimum number of classes of single-label data.
+        require_val: If false, the held-out images may be none, as with one image a class.
         cleanup: Owns the files extracted from zip and Parquet files. By default they are removed
             when the interpreter exits.
 
@@ -163,9 +164,10 @@ def load_data(
         if not splits.val:
             train, val_set = map(train.subset, split_groups(train.labels, groups, seed=seed))
         counts = dict(zip(train.class_names, val_set.class_counts(), strict=True))
-        if not any(counts.values()) and min_class_count >= 2:
+        if not any(counts.values()) and require_val:
             raise InputError(f"{path} has too few distinct labeled images for a validation split")
-        if absent := [name for name, count in counts.items() if not count]:
+        absent = [name for name, count in counts.items() if not count]
+        if absent and (require_val or splits.val):
             logger.warning("Not scored, as they have no validation image: %s", format_list(absent))
     sources = splits.data_format, train_source, val_source
     return Data(train, val_set, not splits.val, *sources, options.unread, options.origins)
@@ -178,7 +180,7 @@ def open_data(path: Path | str, arguments: argparse.Namespace, **keywords: Any) 
     Args:
         path: The command's DATA argument.
         arguments: Parsed arguments that include those of `add_data_arguments`.
-        **keywords: `seed`, `hold_out` and `min_class_count`, as in `load_data`.
+        **keywords: `seed`, `hold_out`, `min_class_count` and `require_val`, as in `load_data`.
 
     Yields:
         The data. Files extracted from archives are removed when the block ends.
