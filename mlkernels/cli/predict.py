@@ -94,8 +94,9 @@ def run(arguments: argparse.Namespace) -> int:
     def iter_pending_files() -> Iterator[Path]:
         for file in _iter_files(arguments, report_error):
             try:
-                # A file that cannot be decoded must not take the sidecar of its JPEG twin.
-                if file.suffix.lower() in UNSUPPORTED_IMAGE_SUFFIXES or writer.reserve(file):
+                # Decoding reports an unsupported file, even if a JPEG of that stem has a sidecar.
+                is_unsupported = file.suffix.lower() in UNSUPPORTED_IMAGE_SUFFIXES
+                if is_unsupported or writer.needs_prediction(file):
                     yield file
             except OSError as error:
                 report_error(file, error)

@@ -11,7 +11,7 @@ from PIL import Image
 
 from mlkernels.__main__ import main
 from mlkernels.recipes import Prediction, load_data
-from mlkernels.recipes.inference.writers import CsvWriter
+from mlkernels.recipes.inference.writers import CsvWriter, SidecarWriter
 from tests.recipes.datasets import CHANNEL_NAMES, write_channel_image
 
 EXPECTED = {"=a.png": ["=red"], "b.png": ["grün", "light blue"], "nested/c.png": []}
@@ -112,11 +112,11 @@ def test_attention_plots_are_not_inputs_or_overwritten(run_predict, tmp_path):
 
 
 def test_image_like_files_are_named(run_predict, tmp_path):
-    for name in ("b.CR2", "d.heic", "notes.pdf"):
+    for name in ("b.CR2", "b.heic", "notes.pdf"):
         (tmp_path / name).write_bytes((tmp_path / "b.png").read_bytes()[:40])
     status, _, errors = run_predict(".", "--format", "txt")
     assert status == 1
-    assert all(text in errors for text in ("b.CR2", "d.heic", "2 paths failed"))
+    assert all(text in errors for text in ("b.CR2", "b.heic", "2 paths failed"))
     assert "grün" in (tmp_path / "b.txt").read_text("utf-8")
 
 
@@ -171,3 +171,24 @@ def test_unreadable_directory_does_not_end_the_run(run_predict, tmp_path, monkey
     monkeypatch.setattr(os, "scandir", scan_directory)
     status, output, errors = run_predict(".")
     assert (status, len(output.splitlines()), "locked" in errors) == (1, len(EXPECTED), True)
+
+
+def test_model_may_be_a_hub_id(run_predict, tagger_directory, monkeypatch, capsys):
+    expected = run_predict("b.png")[1]
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda _, name, **options: tagger_directory / name
+    )
+    assert main(["predict", "owner/tagger", "b.png"]) == 0
+    assert capsys.readouterr().out == expected
+
+
+@pytest.mark.parametrize("labels", [[";p", "|_|"], ["a;b"], ["red hat"], ['5" disk', "a, b"]])
+def test_train_reads_sidecars_back_unchanged(tmp_path, labels):
+    writer = SidecarWriter(labels)
+    for index in range(2):
+        path = write_channel_image(tmp_path / f"{index}.png", [], index)
+        writer.write(Prediction(path, labels, np.ones(len(labels)), [*range(len(labels))]))
+    images = load_data(tmp_path, tmp_path, multi_label=True, min_class_count=1).train
+    assert dict(zip(images.class_names, images.class_counts(), strict=True)) == dict.fromkeys(
+        labels, 2
+    )

@@ -21,7 +21,7 @@ _FORMULA = re.compile(r"'* *[=+\-@\t\r\n]")
 class Writer(ABC):
     """Writes predictions one at a time."""
 
-    def reserve(self, image: Path) -> bool:
+    def needs_prediction(self, image: Path) -> bool:
         """Return whether `image` needs a prediction. Raise `OSError` if it cannot be written."""
         return True
 
@@ -97,30 +97,31 @@ class SidecarWriter(Writer):
         self.skipped_count = 0
         self._image_name_by_sidecar: dict[str, str] = {}
 
-    def reserve(self, image: Path) -> bool:
-        sidecar = _locate_sidecar(image)
-        other_name = self._image_name_by_sidecar.get(sidecar)
-        if other_name == image.name:  # The arguments name this file twice.
-            return False
-        if other_name:
-            raise FileExistsError(f"{sidecar} is for the labels of {other_name}; rename one image")
-        self._image_name_by_sidecar[sidecar] = image.name
-        if self.skip_existing and os.path.isfile(sidecar):
-            self.skipped_count += 1
-            return False
-        self._check_replaceable(sidecar)
-        return True
+    def needs_prediction(self, image: Path) -> bool:
+        return self._get_pending_sidecar(image) is not None
 
     def write(self, prediction: Prediction) -> None:
-        sidecar = _locate_sidecar(prediction.path)
-        self._check_replaceable(sidecar)  # It may have appeared since `reserve`.
-        write_atomically(sidecar, format_sidecar(prediction.labels, self.class_names).encode())
+        # Checked again: the sidecar may have been written while this image was being decoded.
+        if sidecar := self._get_pending_sidecar(prediction.path):
+            write_atomically(sidecar, format_sidecar(prediction.labels, self.class_names).encode())
+            self._image_name_by_sidecar[sidecar] = prediction.path.name
 
-    def _check_replaceable(self, sidecar: str) -> None:
-        if not self.overwrite and os.path.lexists(sidecar):
+    def _get_pending_sidecar(self, image: Path) -> str | None:
+        """Return the file to write, or None if `image` is skipped or was given before."""
+        sidecar = _locate_sidecar(image)
+        if other_name := self._image_name_by_sidecar.get(sidecar):
+            if other_name == image.name:
+                return None
+            raise FileExistsError(f"{sidecar} holds the labels of {other_name}; rename one image")
+        if self.overwrite or not os.path.lexists(sidecar):
+            return sidecar
+        if not self.skip_existing:
             raise FileExistsError(
                 f"{sidecar} exists; --overwrite replaces it, and --skip-existing keeps it"
             )
+        self._image_name_by_sidecar[sidecar] = image.name
+        self.skipped_count += 1
+        return None
 
 
 def _locate_sidecar(image: Path) -> str:
