@@ -65,7 +65,11 @@ def _parse_items(text: str, is_tuple: bool) -> list[str] | None:
         except SyntaxError:
             return None
     items = [item.strip() for item in text.split(",")]
-    return None if any(_is_unbalanced(item) or item[:1] in ("'", '"') for item in items) else items
+    if any(map(_is_unbalanced, items)):
+        return None
+    if any(item[:1] in ("'", '"') for item in items):
+        raise InputError(f"Expected a list of labels, all quoted or all unquoted: {text!r:.80}")
+    return items
 
 
 def split_labels(text: str, separator: str | None) -> list[str]:

@@ -126,22 +126,20 @@ def _search_directory(root: Path, formats: Sequence[DataFormat], depth: int) -> 
     if has_classes and len(children) > 1:
         return [Source(CLASS_DIRECTORIES, root)]
     for data_format in formats:
-        if (
-            not data_format.suffixes
-            and data_format is not CLASS_DIRECTORIES
-            and data_format.detect(root)
-        ):
+        is_excluded = data_format.suffixes or (data_format is CLASS_DIRECTORIES and not has_classes)
+        if not is_excluded and data_format.detect(root):
             return [Source(data_format, root)]
 
-    # 5. A file that was not detected, such as a table of ids. Its reader succeeds or names the
-    # cause. In a test split, such a file is a prediction or a submission.
+    # 5. A file that was not detected. Its reader succeeds or names the cause. In a test split,
+    # such a file is a prediction or a submission.
     for data_format in sorted(formats, key=lambda f: f is not TABLE):
         paths = list_annotation_files(root, *data_format.suffixes)
         paths = [p for p in paths if is_explicit or _get_file_format(p) is data_format]
         paths = [p for p in paths if "submission" not in p.name.lower()]
         if paths and (depth == 0 or get_split(root.name) != "test"):
+            paths = paths if data_format is TABLE else paths[:1]
             return [Source(data_format, path, get_split(path.stem)) for path in paths]
-    return [Source(CLASS_DIRECTORIES, p) for p in CLASS_DIRECTORIES.detect(root) if has_classes]
+    return []
 
 
 def _search_splits(
@@ -160,8 +158,12 @@ def _search_splits(
     if not sources:
         return []
     data_format = sources[0].data_format
-    for path in splits:
-        if path not in train_directories:
+    for path in (path for path in splits if path not in train_directories):
+        # A split with one of the training classes must not be taken for its wrapper.
+        classes = (sources[0].path / child.name for child in list_subdirectories(path))
+        if data_format is CLASS_DIRECTORIES and any(map(Path.is_dir, classes)):
+            sources.append(Source(data_format, path, get_split(path.name)))
+        else:
             sources += search_split(path, [data_format])
     others = [
         p for p in children if p not in splits and _UNLABELED_TOKENS.isdisjoint(tokenize(p.name))

@@ -87,9 +87,9 @@ def test_lines_that_each_image_has_alone_are_not_classes():
         select_separator(texts, "the column", "tags")
 
 
-@pytest.mark.parametrize("text", ['[["a"], ["b"]]', '{"a": 1, "b": 0}'])
+@pytest.mark.parametrize("text", ['[["a"], ["b"]]', '{"a": 1, "b": 0}', "['a', nan]"])
 def test_nested_collection_raises(text):
-    with pytest.raises(InputError, match="Expected a label or a list of labels"):
+    with pytest.raises(InputError, match=r"Expected .*a list of labels"):
         parse_collection(text)
 
 

@@ -255,3 +255,19 @@ def test_malformed_table_beside_class_directories_raises(write_files):
     with pytest.raises(InputError, match=r"labels\.csv.*--data-format"):
         load_data(root)
     assert load_data(root, data_format="class-directories").task.class_names == ["a", "b"]
+
+
+def test_only_class_of_a_split_is_not_a_wrapper(write_files):
+    root = write_files(*list_images("train/a", "train/b", "val/b/2020"))
+    assert load_data(root).val.class_counts() == [0, 3]
+
+
+def test_single_class_beside_an_unrelated_file(write_files):
+    root = write_files(*list_images("zebra"), texts={"info.json": "{}"})
+    assert load_data(root, min_class_count=1).task.class_names == ["zebra"]
+
+
+def test_table_of_ids_takes_precedence_over_numbered_directories(write_files):
+    images = ["images/part_1/0.png", "images/part_2/1.png"]
+    root = write_files(*images, texts={"labels.csv": "id,label\n0,a\n1,b"})
+    assert load_data(root, hold_out=False).task.class_names == ["a", "b"]

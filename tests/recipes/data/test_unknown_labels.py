@@ -112,3 +112,12 @@ def test_command_line_options(write_files):
     with open_data(root, arguments, hold_out=False) as data:
         assert data.train.targets.tolist() == [[1, -1], [0, -1]]
         assert len(data.val) == 0
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [("[1, 0]", "vectors of length 3"), ("[0.5, 0, 1]", "has 0.5"), ("[]", "is empty")],
+)
+def test_malformed_vector_raises(read_targets, cell, message):
+    with pytest.raises(InputError, match=message):
+        read_targets(f'image,labels\n0.png,"[1, 0, 1]"\n0.png,"[1, 0, 0]"\n1.png,"{cell}"')

@@ -88,7 +88,8 @@ def read_coco(path: Path, options: ReadOptions) -> Iterator[Annotations]:
     elif "" not in options.negative_labels and any("neg_category_ids" in i for i in images):
         annotations.default_label = annotations.missing_label = UNKNOWN
         for index, image in enumerate(images):
-            for key in image.get("neg_category_ids") or []:
+            keys = image.get("neg_category_ids") or []
+            for key in keys if isinstance(keys, list) else [keys]:
                 annotations.add_label(index, get_listed(names, key, "category"), NEGATIVE)
     file_names = [format_scalar(image["file_name"]) for image in images]
     del document, images, records

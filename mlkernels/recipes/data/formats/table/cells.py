@@ -30,7 +30,7 @@ from mlkernels.recipes.data.sparse_labels import NEGATIVE, POSITIVE, UNKNOWN
 from mlkernels.recipes.errors import InputError
 
 _BARE_VECTOR = re.compile(r"-?[01](?:[,;| ] ?-?[01]){2,}")
-_VECTOR_VALUES = {"0", "1", "-1", "", "true", "false"}
+_VECTOR_VALUE = re.compile(r"|-1|1|0(\.\d+)?|true|false|nan")
 _MIN_POSITIVE_CONFIDENCE = 0.5
 
 
@@ -81,9 +81,10 @@ def create_row_parser(table: Table, columns: Columns, options: ReadOptions) -> R
         return _create_indicator_parser(
             description, names, lambda row: map(row.__getitem__, indices), indices, counts, options
         )
-    if len(indices) == 1 and not columns.is_prediction and (vectors := _parse_vectors(counts)):
+    may_be_vectors = len(indices) == 1 and options.label_separator != "none"
+    may_be_vectors &= not columns.is_prediction
+    if may_be_vectors and (vectors := _parse_vectors(counts, f"{names[0]!r} in {table.path}")):
         length = len(next(iter(vectors.values())))
-        vectors.setdefault("", [""] * length)
         return _create_indicator_parser(
             f"0/1 vectors in column {names[0]!r}",
             list(map(str, range(length))),
@@ -136,18 +137,26 @@ def _create_indicator_parser(
     return RowParser(description, parse_row, indices, class_names, default, len(names) == 1)
 
 
-def _parse_vectors(cells: Iterable[Any]) -> dict[Cell, Sequence[str]]:
-    """Return the items of each nonblank cell if all are 0/1 vectors of one length, or else `{}`."""
+def _parse_vectors(counts: Counter[Any], source: str) -> dict[Cell, Sequence[str]]:
+    """Return the items of each cell if they are vectors with a value for each class, or `{}`."""
     vectors: dict[Cell, Sequence[str]] = {}
-    for cell in (cell for cell in cells if cell != ""):
+    lengths: Counter[int] = Counter()
+    for cell, count in counts.items():
         items = cell
         if isinstance(cell, str):
-            is_bare = _BARE_VECTOR.fullmatch(cell)
-            items = re.findall(r"-?\d", cell) if is_bare else parse_collection(cell) or ()
-        if len(items) < 2 or not _VECTOR_VALUES.issuperset(map(normalize_value, items)):
+            is_bare = _BARE_VECTOR.fullmatch(cell) or not cell
+            items = re.findall(r"-?\d", cell) if is_bare else parse_collection(cell)
+        if items is None or not all(_VECTOR_VALUE.fullmatch(normalize_value(v)) for v in items):
             return {}
         vectors[cell] = items
-    return vectors if len(set(map(len, vectors.values()))) == 1 else {}
+        lengths[len(items)] += count * bool(items)
+    ((length, count),) = lengths.most_common(1)
+    if count == lengths.total() and length > 1:
+        return {cell: items or [""] * length for cell, items in vectors.items()}
+    if length > 2 and 2 * count > lengths.total():
+        cell = next(cell for cell, items in vectors.items() if len(items) not in (0, length))
+        raise InputError(f"{source} has 0/1 vectors of length {length}, and also {cell!r:.80}")
+    return {}  # Lists of the class ids 0 and 1.
 
 
 def _create_name_parser(

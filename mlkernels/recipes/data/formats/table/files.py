@@ -163,11 +163,11 @@ def _flatten_label_studio_task(record: dict[str, Any]) -> dict[str, Any]:
     match record:
         case {"data": dict(data), "annotations": list(annotations)}:
             record = dict(data)
-            for annotation in annotations:
-                for result in annotation.get("result") or []:
-                    if "choices" in result.get("value", {}):
-                        name = result.get("from_name", "choices")
-                        record.setdefault(name, []).extend(result["value"]["choices"])
+            results = (a.get("result") for a in annotations if isinstance(a, dict))
+            for result in itertools.chain.from_iterable(r for r in results if isinstance(r, list)):
+                match result:
+                    case {"from_name": str(name), "value": {"choices": list(choices)}}:
+                        record[name] = [*record.get(name, ()), *choices]
     return record
 
 

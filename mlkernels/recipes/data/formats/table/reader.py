@@ -8,7 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from mlkernels.recipes.data.annotations import Annotations, DataFormat, NoLabelsError, ReadOptions
-from mlkernels.recipes.data.files import is_image_name, list_annotation_files, read_prefix
+from mlkernels.recipes.data.files import (
+    is_image_name,
+    iter_files,
+    list_annotation_files,
+    read_prefix,
+)
 from mlkernels.recipes.data.formats.table.cells import RowParser, create_row_parser
 from mlkernels.recipes.data.formats.table.columns import (
     Columns,
@@ -58,9 +63,19 @@ def _lists_images(path: Path) -> bool:
     keys = set(map(get_column_key, table.columns))
     has_images = any(is_image_cell(cell) for _, row in sample[:1] for cell in row)
     has_image_column = keys.intersection(IMAGE_COLUMN_KEYS) - {"id"} or get_split(path.stem)
-    is_image_table = len(keys) > 1 and bool(has_images or has_image_column)
+    is_image_table = len(keys) > 1 and bool(has_images or has_image_column or _has_image_ids(table))
     is_output = keys.issuperset(AUDIT_COLUMNS) or is_prediction_table(table, sample)
     return is_image_table and not is_output
+
+
+def _has_image_ids(table: Table) -> bool:
+    """Return whether an `id` column names most images near the table, as no class map does."""
+    if "id" not in (keys := list(map(get_column_key, table.columns))):
+        return False
+    paths = filter(is_image_name, iter_files(table.path.parent, max_depth=3, strict=False))
+    stems, index = [Path(path).stem for path in paths], keys.index("id")
+    ids = {row[index] for _, row in table.iter_rows()}
+    return 2 * sum(stem in ids for stem in stems) > len(stems)
 
 
 def read_table(path: Path, options: ReadOptions) -> Iterator[Annotations]:
