@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -11,12 +11,13 @@ import numpy as np
 from scipy.special import expit
 
 from mlkernels.recipes.atomic_files import write_atomically
-from mlkernels.recipes.data import LabelledImages
+from mlkernels.recipes.data import LabelledImages, Labels
 from mlkernels.recipes.data.formats.table.files import AUDIT_COLUMNS
 from mlkernels.recipes.errors import InputError
-from mlkernels.recipes.evaluation.blocks import compute_argmax, iter_labeled_blocks
+from mlkernels.recipes.evaluation.blocks import ClassBlock, compute_argmax, iter_labeled_blocks
 from mlkernels.recipes.evaluation.calibration import fit_calibration
 from mlkernels.recipes.evaluation.logit_file import Logits
+from mlkernels.recipes.evaluation.noisy_calibration import fit_noisy_calibration
 from mlkernels.recipes.evaluation.pages import write_page
 from mlkernels.recipes.inference.directories import validate_output_directory
 from mlkernels.recipes.inference.writers import escape_formula
@@ -120,10 +121,9 @@ def rank_suspects(
     Returns:
         The known labels with a probability below 0.5, the least probable first.
     """
-    calibration = fit_calibration(logits, images.labels)
     # Each suspect's log-odds of its own label, and its (class index, image index, label).
     margins, entries = np.empty(0), np.empty((0, 3), np.int64)
-    for block in iter_labeled_blocks(logits, images.labels, calibration.scale, calibration.bias):
+    for block in _iter_calibrated_blocks(logits, images.labels):
         is_positive = block.labels == 1
         block_margins = np.where(is_positive, block.logits, -block.logits)
         mask = (block.labels == 0) & images.multi_label
@@ -147,3 +147,12 @@ def rank_suspects(
         )
         for margin, (class_index, image_index, label) in zip(margins, entries.tolist(), strict=True)
     ]
+
+
+def _iter_calibrated_blocks(logits: Logits, labels: Labels) -> Iterator[ClassBlock]:
+    if labels.ndim == 1:
+        yield from iter_labeled_blocks(logits, labels, fit_calibration(logits, labels).scale)
+        return
+    scales, biases = (v[:, None].astype(np.float32) for v in fit_noisy_calibration(logits, labels))
+    for block in iter_labeled_blocks(logits, labels):
+        yield block._replace(logits=scales[block.classes] * block.logits + biases[block.classes])

@@ -4,6 +4,7 @@ import torch
 
 from mlkernels.recipes import LabelledImages
 from mlkernels.recipes.evaluation import fit_calibration
+from mlkernels.recipes.evaluation.noisy_calibration import fit_noisy_calibration
 from mlkernels.recipes.evaluation.suspects import rank_suspects
 
 pytestmark = pytest.mark.usefixtures("small_blocks")
@@ -15,7 +16,8 @@ def test_multi_label_ranking_equals_a_dense_sort(limit):
     logits = 3 * torch.randn(60, 7)
     labels = logits.sigmoid().bernoulli().masked_fill(torch.rand(60, 7) < 0.2, -1)
     suspects = rank_suspects(logits, LabelledImages(PATHS, labels, NAMES), limit, np.arange(7) == 3)
-    probabilities = fit_calibration(logits, labels).apply_(logits).sigmoid()
+    scales, biases = map(torch.from_numpy, fit_noisy_calibration(logits, labels))
+    probabilities = (scales * logits + biases).sigmoid()
     errors = (probabilities - labels).abs() * (labels >= 0)
     errors[:, 3] *= labels[:, 3] == 0
     indices = errors.flatten().argsort(descending=True)[: min(limit, (errors > 0.5).sum())]
@@ -23,6 +25,14 @@ def test_multi_label_ranking_equals_a_dense_sort(limit):
     assert [s.label for s in suspects] == labels.flatten()[indices].tolist()
     expected = probabilities.flatten()[indices].tolist()
     assert [s.probability for s in suspects] == pytest.approx(expected, abs=1e-6)
+
+
+def test_flipped_labels_do_not_flatten_the_calibration():
+    logits, expected = 2 * torch.randn(20_000, 2) - 1, torch.tensor([[3, 1.5], [-2, 0]])
+    labels = (expected[0] * logits + expected[1]).sigmoid().bernoulli().bool()
+    labels ^= torch.rand(labels.shape) < 0.03
+    actual = np.stack(fit_noisy_calibration(logits, labels))
+    assert actual == pytest.approx(expected.numpy(), rel=0.1, abs=0.1)
 
 
 def test_single_label_suspect_is_the_given_class():
