@@ -3,8 +3,11 @@
 import argparse
 import logging
 import math
+from dataclasses import replace
 
 from mlkernels.recipes.images.bit_depth import BIT_DEPTHS
+from mlkernels.recipes.inference.loader import load_predictor
+from mlkernels.recipes.inference.predictor import DEFAULT_BATCH_SIZE, Predictor
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +15,34 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", metavar="MODEL", help="a directory from `train`, an .onnx file or a Hub id"
     )
+
+
+def add_predictor_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the options that say how MODEL is run to `parser`."""
+    add = parser.add_argument
+    add_bit_depth_argument(parser, "the model's")
+    add(
+        "--batch-size",
+        type=parse_positive_int,
+        default=DEFAULT_BATCH_SIZE,
+        metavar="N",
+        help="the most images in a forward pass (default: %(default)s)",
+    )
+    add(
+        "--workers",
+        type=parse_positive_int,
+        metavar="N",
+        help="threads that decode images, and on the CPU run the model (default: one for each CPU)",
+    )
+    add_device_argument(parser)
+
+
+def create_predictor(arguments: argparse.Namespace) -> Predictor:
+    """Load MODEL with the options of `add_predictor_arguments`."""
+    predictor = load_predictor(arguments.model, arguments.device)
+    if arguments.bit_depth:
+        predictor.preprocessing = replace(predictor.preprocessing, bit_depth=arguments.bit_depth)
+    return predictor
 
 
 def add_bit_depth_argument(parser: argparse.ArgumentParser, default: str) -> None:

@@ -1,15 +1,13 @@
 """`mlkernels evaluate`: score a saved model on labeled images, and fit its thresholds."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 from mlkernels.cli._options import (
-    add_bit_depth_argument,
-    add_device_argument,
     add_model_argument,
+    add_predictor_arguments,
     configure_logging,
-    parse_positive_int,
+    create_predictor,
 )
 from mlkernels.recipes.data.arguments import add_data_arguments
 from mlkernels.recipes.errors import InputError
@@ -23,8 +21,6 @@ from mlkernels.recipes.evaluation.report import (
 from mlkernels.recipes.evaluation.tables import print_class_table
 from mlkernels.recipes.evaluation.thresholds import DEFAULT_CONFIDENCE, check_precision
 from mlkernels.recipes.inference.directories import validate_output_directory
-from mlkernels.recipes.inference.loader import load_predictor
-from mlkernels.recipes.inference.predictor import DEFAULT_BATCH_SIZE
 from mlkernels.recipes.inference.saved_thresholds import save_thresholds
 from mlkernels.recipes.inference.writers import escape_unprintable
 from mlkernels.recipes.tables import build_table, print_table
@@ -47,16 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIRECTORY",
         help=f"where to write {RESULTS_NAME} and {REPORT_NAME} (default: %(default)s)",
     )
-    add_bit_depth_argument(parser, "the model's")
-    add(
-        "--batch-size",
-        type=parse_positive_int,
-        default=DEFAULT_BATCH_SIZE,
-        metavar="N",
-        help="the most images in a forward pass (default: %(default)s)",
-    )
-    add("--workers", type=parse_positive_int, metavar="N", help="(default: one for each CPU)")
-    add_device_argument(parser)
+    add_predictor_arguments(parser)
 
     add = parser.add_argument_group("thresholds").add_argument
     add(
@@ -88,9 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
         validate_output_directory(Path(arguments.model))
     validate_report_directory(arguments.out)
     configure_logging()
-    predictor = load_predictor(arguments.model, arguments.device)
-    if arguments.bit_depth:
-        predictor.preprocessing = replace(predictor.preprocessing, bit_depth=arguments.bit_depth)
+    predictor = create_predictor(arguments)
 
     with open_evaluation_data(arguments.data, arguments, predictor.multi_label) as data:
         evaluation = evaluate_classifier(

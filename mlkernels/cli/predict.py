@@ -3,24 +3,22 @@
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
 
 from mlkernels.cli import print_error
 from mlkernels.cli._options import (
-    add_bit_depth_argument,
-    add_device_argument,
     add_model_argument,
+    add_predictor_arguments,
+    create_predictor,
     parse_float,
-    parse_positive_int,
 )
 from mlkernels.recipes.data.files import iter_files
 from mlkernels.recipes.data.image_suffixes import IMAGE_SUFFIXES, UNSUPPORTED_IMAGE_SUFFIXES
 from mlkernels.recipes.errors import InputError
-from mlkernels.recipes.inference.loader import is_onnx_file, load_predictor
-from mlkernels.recipes.inference.predictor import DEFAULT_BATCH_SIZE, ErrorHandler
+from mlkernels.recipes.inference.loader import is_onnx_file
+from mlkernels.recipes.inference.predictor import ErrorHandler
 from mlkernels.recipes.inference.writers import (
     STREAM_WRITERS,
     SidecarWriter,
@@ -55,21 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="one probability for all classes (default: the model's fitted thresholds)",
     )
     add("--attention", type=Path, metavar="DIRECTORY", help="plot each label's attention map here")
-    add_bit_depth_argument(parser, "the model's")
-    add(
-        "--batch-size",
-        type=parse_positive_int,
-        default=DEFAULT_BATCH_SIZE,
-        metavar="N",
-        help="the most images in a forward pass (default: %(default)s)",
-    )
-    add(
-        "--workers",
-        type=parse_positive_int,
-        metavar="N",
-        help="threads that decode images, and on the CPU run the model (default: one for each CPU)",
-    )
-    add_device_argument(parser)
+    add_predictor_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -79,9 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"{option} needs --format txt")
     if arguments.attention and is_onnx_file(arguments.model):
         raise InputError("--attention needs the model's directory, not an ONNX file")
-    predictor = load_predictor(arguments.model, arguments.device)
-    if arguments.bit_depth:
-        predictor.preprocessing = replace(predictor.preprocessing, bit_depth=arguments.bit_depth)
+    predictor = create_predictor(arguments)
     error_count = 0
 
     def report_error(path: Path, error: Exception) -> None:
