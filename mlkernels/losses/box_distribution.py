@@ -77,8 +77,8 @@ def compute_distribution_losses(
 
     teacher = teacher_corners.detach().to(dtype).unflatten(2, (4, -1))
     log_teacher = (teacher / _TEMPERATURE).log_softmax(3)
-    log_ratio = log_teacher - (corners / _TEMPERATURE).log_softmax(4)
-    divergence = (log_teacher.exp() * log_ratio).sum((3, 4)) * (_TEMPERATURE**2 / 4)
+    log_ratio = (corners / _TEMPERATURE).log_softmax(4) - log_teacher
+    divergence = log_ratio.mul_(log_teacher.exp()).sum((3, 4)) * -(_TEMPERATURE**2 / 4)
     confidence = teacher_logits.detach().amax(2).to(dtype).sigmoid()
     weights = torch.stack([iou, confidence * ~is_matched])
     # The means over matched and unmatched queries, each weighted by the root of its count.

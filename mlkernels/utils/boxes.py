@@ -6,7 +6,7 @@ from torch import Tensor
 
 def compute_iou(a: Tensor, b: Tensor) -> Tensor:
     """Return the intersection over union [...] of boxes [4, ...], or 0 where both are empty."""
-    intersection, union, _ = _compute_areas(a, b)
+    intersection, union, _ = _compute_areas(a, b, (a - b).abs())
     return intersection / replace_zeros(union)
 
 
@@ -15,9 +15,10 @@ def compute_box_losses(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
 
     torchvision's GIoU is NaN for two boxes of zero area, and its loss synchronizes with the host.
     """
-    intersection, union, hull = _compute_areas(a, b)
+    distances = (a - b).abs()
+    intersection, union, hull = _compute_areas(a, b, distances)
     giou_loss = 2 - intersection / replace_zeros(union) - union / replace_zeros(hull)
-    return (a - b).abs().sum(0), giou_loss
+    return distances.sum(0), giou_loss
 
 
 def replace_zeros(denominator: Tensor) -> Tensor:
@@ -25,15 +26,18 @@ def replace_zeros(denominator: Tensor) -> Tensor:
     return denominator + (denominator == 0)
 
 
-def _compute_areas(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the areas of the intersection, the union and the smallest enclosing box."""
-    (center_a, size_a), (center_b, size_b) = a.chunk(2), b.chunk(2)
-    low = torch.maximum(center_a.sub(size_a, alpha=0.5), center_b.sub(size_b, alpha=0.5))
-    high = torch.minimum(center_a.add(size_a, alpha=0.5), center_b.add(size_b, alpha=0.5))
-    overlap = high - low  # Negative for disjoint intervals.
-    intersection = _compute_area(overlap.clamp(min=0))
+def _compute_areas(a: Tensor, b: Tensor, distances: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the areas of the intersection, the union and the smallest enclosing box.
+
+    On each axis, two intervals overlap by their mean size minus `spread`, and span it plus that.
+    """
+    center_distance, size_distance = distances.chunk(2)
+    spread = torch.maximum(center_distance, 0.5 * size_distance)
+    size_a, size_b = a[2:], b[2:]
+    size_sum = size_a + size_b
+    intersection = _compute_area(spread.sub(size_sum, alpha=0.5).clamp(max=0))
     union = _compute_area(size_a) + _compute_area(size_b) - intersection
-    return intersection, union, _compute_area(size_a + size_b - overlap)
+    return intersection, union, _compute_area(spread.add(size_sum, alpha=0.5))
 
 
 def _compute_area(size: Tensor) -> Tensor:

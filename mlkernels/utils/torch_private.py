@@ -53,10 +53,13 @@ def is_tf32_enabled() -> bool:
     return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
-def _has_hooks(module: torch.nn.Module) -> bool:
-    """Whether calling `module` runs a forward or backward hook, its own or a global one."""
+def is_plain_module(module: torch.nn.Module, types: tuple[type, ...]) -> bool:
+    """Whether calling `module` runs just the `forward` of one of `types`.
+
+    Only then may a caller read the module's parameters instead of calling it.
+    """
     hooks = torch.nn.modules.module
-    return bool(
+    return type(module) in types and not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
@@ -65,15 +68,8 @@ def _has_hooks(module: torch.nn.Module) -> bool:
         or hooks._global_forward_pre_hooks
         or hooks._global_backward_hooks
         or hooks._global_backward_pre_hooks
+        or "forward" in module.__dict__
     )
-
-
-def is_plain_module(module: torch.nn.Module, types: tuple[type, ...]) -> bool:
-    """Whether calling `module` runs just the `forward` of one of `types`.
-
-    Only then may a caller read the module's parameters instead of calling it.
-    """
-    return type(module) in types and not _has_hooks(module) and "forward" not in module.__dict__
 
 
 def unwrap_compiled(module: Any) -> Any:
@@ -109,6 +105,12 @@ def get_plain_parameters(
 def copy_tensors(destinations: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source to its destination, casting it, in one kernel launch on a GPU."""
     torch._foreach_copy_(destinations, sources)
+
+
+def can_overwrite_saved_tensors(grad: Tensor) -> bool:
+    """Whether the running backward pass is the last use of them, and `grad` is not batched."""
+    is_retained = torch.is_grad_enabled() or torch._C._autograd._get_current_graph_task_keep_graph()
+    return not is_retained and torch._C._has_storage(grad)
 
 
 def assert_async(condition: Tensor, message: str) -> None:

@@ -106,7 +106,7 @@ def backward(
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return grad_x, grad_residual, and [3, D]: grad_weight, grad_bias and grad_x's column sums."""
-    column_sums = weight.new_empty(3, x.shape[-1])
+    column_sums = weight.new_empty((3, x.shape[-1]))
     return x.new_empty(x.shape), residual.new_empty(residual.shape), column_sums
 
 

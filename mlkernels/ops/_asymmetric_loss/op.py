@@ -100,8 +100,12 @@ def _compute_matrix_loss(
     )
     unsupported_reason = "the class weights require gradients" if has_learned_weights else None
     backend = OP.select_backend(logits, unsupported_reason, logits.shape)
+    gathered = None
+    if backend == "torch" and not has_learned_weights and cpu_impl.should_use_chunks(logits, config):
+        gathered = cpu_impl.find_nonzero_targets(targets, positives, logits.shape[1])
     if backend == "torch" or logits.is_cpu:  # On a GPU the kernel returns NaN for invalid labels.
-        _check_labels(targets, positives, logits.shape[1], config.ignore_index)
+        labels = targets if gathered is None else gathered[1]
+        _check_labels(labels, positives, logits.shape[1], config.ignore_index)
 
     labeled_count = None
     if config.reduction == "mean" and targets is not None and config.ignore_index is not None:
@@ -109,8 +113,8 @@ def _compute_matrix_loss(
         config = AsymmetricLossConfig(*config[:-1], "sum")
     if backend != "torch":
         loss = forward(logits, targets, positives, weight, pos_weight, *config, backend)
-    elif not has_learned_weights and cpu_impl.should_use_chunks(logits, config):
-        loss = cpu_impl.SummedLoss.apply(logits, targets, positives, weight, pos_weight, config)
+    elif gathered is not None:
+        loss = cpu_impl.sum_losses(logits, *gathered, weight, pos_weight, config)
         loss = loss / get_divisor(config.reduction, logits)
     else:
         if positives is not None:

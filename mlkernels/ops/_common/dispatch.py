@@ -1,17 +1,20 @@
 """Dispatch of an op to a backend, in eager mode, under autograd and under `torch.compile`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
 from inspect import isgeneratorfunction, signature
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mlkernels.backends import selection
+from mlkernels.ops._common.copies import ensure_contiguous
 from mlkernels.ops._common.launch import SCALAR_TYPES, run_planner
-from mlkernels.ops._common.tensor_spec import TensorLike
+from mlkernels.ops._common.steps import Steps
+from mlkernels.ops._common.tensor_spec import TensorLike, TensorSpec
 from mlkernels.utils import torch_private
 from mlkernels.utils.tracing import requires_aten
 from mlkernels.utils.validation import PLAIN_TENSOR_TYPES
@@ -40,11 +43,11 @@ class OpDispatcher:
         )
 
     def custom_op(self, *strided: str) -> Callable[[Callable[..., Any]], "CustomOp"]:
-        """Decorate `f(*inputs, backend)`, which only allocates the outputs.
+        """Decorate `f(*inputs, backend)`, which only allocates the outputs. Tensors come first.
 
         The backend's function of the same name fills them: `f(*inputs, *outputs)`. On Triton it
-        is a planner, as `launch.py` describes. Its tensors are contiguous, except those named in
-        `strided`, of which only the last dimension is.
+        is a planner, as `launch.py` describes, and `f` gets `TensorSpec`s too. The tensors are
+        contiguous, except those named in `strided`, of which only the last dimension is.
         """
         return lambda allocate: CustomOp(self.name, allocate, strided)
 
@@ -56,9 +59,11 @@ class CustomOp:
         self, op_name: str, allocate: Callable[..., Any], strided: tuple[str, ...]
     ) -> None:
         self._op_name, self._allocate = op_name, allocate
-        self._is_strided = [name in strided for name in signature(allocate).parameters][:-1]
+        parameters = signature(allocate).parameters.values()
+        tensors = takewhile(lambda p: p.annotation in (Tensor, Tensor | None), parameters)
+        self._is_strided = [parameter.name in strided for parameter in tensors]
         self._function: type[torch.autograd.Function] | None = None
-        self._implementations: dict[str, Callable[[list[Any]], object]] = {}
+        self._implementations: dict[str, Callable[[list[Any]], Sequence[Tensor]]] = {}
         self.custom_op = torch.library.custom_op(
             f"mlkernels::{op_name}_{allocate.__name__}",
             self.run,
@@ -71,10 +76,10 @@ class CustomOp:
         if torch.compiler.is_compiling() or torch_private.is_dispatch_mode_active():
             return self.custom_op(*args)
         requires_grad = False
-        for arg in args:
+        for arg in args[: len(self._is_strided)]:
             if type(arg) in PLAIN_TENSOR_TYPES:
                 requires_grad = requires_grad or arg.requires_grad
-            elif type(arg) not in SCALAR_TYPES and isinstance(arg, Tensor):
+            elif arg is not None:
                 return self.custom_op(*args)
         if requires_grad and self._function and torch.is_grad_enabled():
             return self._function.apply(*args)
@@ -100,26 +105,45 @@ class CustomOp:
 
     def run(self, *args: Any) -> Any:
         """Allocate and fill the outputs, with no autograd and no tracing."""
-        outputs, backend = self._allocate(*args), args[-1]
-        arguments = [
-            arg.contiguous()
-            if type(arg) not in SCALAR_TYPES
-            and isinstance(arg, Tensor)
-            and not (is_strided and arg.stride(-1) == 1)
-            else arg
-            for arg, is_strided in zip(args, self._is_strided, strict=False)
-        ]
-        arguments += outputs if type(outputs) is tuple else (outputs,)
+        *inputs, backend = args
         implementation = self._implementations.get(backend) or self._load_implementation(backend)
-        implementation(arguments)
-        return outputs
+        outputs = implementation(inputs)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def _load_implementation(self, backend: str) -> Callable[[list[Any]], object]:
+    def _load_implementation(self, backend: str) -> Callable[[list[Any]], Sequence[Tensor]]:
         module = import_module(f"mlkernels.ops._{self._op_name}.{backend}_impl")
         function = getattr(module, self._allocate.__name__)
-        run = run_planner if isgeneratorfunction(function) else _run_on_device
-        self._implementations[backend] = partial(run, function)
+
+        def plan(*args: Any) -> Steps[tuple[TensorSpec, ...]]:
+            inputs, outputs = list(args), self._allocate_outputs(args, backend)
+            for index in self._find_required_copies(args):
+                inputs[index] = yield from ensure_contiguous(args[index])
+            yield from function(*inputs, *outputs)
+            return outputs
+
+        def run_function(inputs: list[Any]) -> tuple[Tensor, ...]:
+            outputs = self._allocate_outputs(inputs, backend)
+            for index in self._find_required_copies(inputs):
+                inputs[index] = inputs[index].contiguous()
+            with torch.cuda.device_of(outputs[0]):
+                function(*inputs, *outputs)
+            return outputs
+
+        is_planner = isgeneratorfunction(function)
+        self._implementations[backend] = partial(run_planner, plan) if is_planner else run_function
         return self._implementations[backend]
+
+    def _allocate_outputs(self, inputs: Sequence[Any], backend: str) -> tuple[Any, ...]:
+        outputs = self._allocate(*inputs, backend)
+        return outputs if type(outputs) is tuple else (outputs,)
+
+    def _find_required_copies(self, inputs: Sequence[Any]) -> list[int]:
+        """Return the indices of the tensors that must be made contiguous."""
+        return [
+            index
+            for index, (x, is_strided) in enumerate(zip(inputs, self._is_strided, strict=False))
+            if x is not None and not (is_strided and x.stride()[-1] == 1)
+        ]
 
 
 def can_plan_call(x: Tensor, *args: Any) -> bool:
@@ -139,11 +163,6 @@ def can_plan_call(x: Tensor, *args: Any) -> bool:
         elif type(arg) not in SCALAR_TYPES:
             return False
     return not (torch_private.is_dispatch_mode_active() or requires_aten())
-
-
-def _run_on_device(function: Callable[..., None], arguments: list[Any]) -> None:
-    with torch.cuda.device_of(arguments[-1]):
-        function(*arguments)
 
 
 def check_first_order(op_name: str) -> None:

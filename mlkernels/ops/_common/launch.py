@@ -97,17 +97,23 @@ class _Plan:
         planned_steps, results = _collect_steps(planner(*args))
         steps: list[Allocation | KernelLaunch | TorchCall] = []
         last_use: dict[int, KernelLaunch | TorchCall] = {}
-        for step in planned_steps:
-            bases = [spec.base for _, spec in enumerate_specs(step.args)]
+
+        def allocate_bases(values: tuple[Any, ...]) -> list[TensorSpec]:
+            bases = [spec.base for _, spec in enumerate_specs(values)]
             for spec in bases:
                 if spec not in index_of:
                     index_of[spec] = len(index_of)
                     steps.append(Allocation(spec))
+            return bases
+
+        for step in planned_steps:
+            bases = allocate_bases(step.args)
             if isinstance(step, TorchCall) and step.out is not None:
                 index_of[step.out] = len(index_of)
             if isinstance(step, TorchCall) or step.program_count:
                 last_use |= {index_of[spec]: step for spec in bases}
                 steps.append(step)
+        allocate_bases(tuple(results or ()))  # No step writes an empty result.
 
         self.results = [
             (spec, -1 if spec is None else index_of[spec.base]) for spec in results or ()

@@ -67,7 +67,7 @@ class TorchCall:
         self._out_index = None if self.out is None else index_of[self.out]
 
     def run(self, tensors: list[Any], pointers: list[int]) -> None:
-        args = [tensors[index] for index in self._indices]
+        args = map(tensors.__getitem__, self._indices)
         out = self.function(*(map(get_view, args, self.args) if self._has_views else args))
         if (index := self._out_index) is not None:
             tensors[index], pointers[index] = out, out.data_ptr()

@@ -55,6 +55,9 @@ class TensorSpec:
         """Describe a new contiguous tensor, which the plan allocates at each call."""
         return TensorSpec(shape, _get_contiguous_strides(shape), dtype, self.device)
 
+    def new_empty(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> "TensorSpec":
+        return self.new_workspace(*shape, dtype=dtype or self.dtype)
+
     def _create_view(
         self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
     ) -> "TensorSpec":

@@ -120,7 +120,7 @@ def forward(
 def backward(
     grad_out: Tensor, h: Tensor, weight: Tensor, group_size: int, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return h.new_empty(h.shape), weight.new_empty(weight.shape), weight.new_empty(weight.shape[0])
+    return h.new_empty(h.shape), weight.new_empty(weight.shape), weight.new_empty(weight.shape[:1])
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -54,4 +54,4 @@ def solve_assignment(cost: Tensor, counts: Tensor | None) -> Tensor:
 @OP.custom_op()
 def forward(columns: Tensor, counts: Tensor | None, backend: str) -> Tensor:
     """`columns` is the transposed cost, [B, M, Q]: a search reads one column at a time."""
-    return columns.new_empty(columns.shape[0], columns.shape[2], dtype=torch.int64)
+    return columns.new_empty((columns.shape[0], columns.shape[2]), dtype=torch.int64)

@@ -36,7 +36,7 @@ def _allocate_bitmask(x: Tensor) -> Tensor:
     row_count = 1
     for size in x.shape[:-1]:
         row_count *= size
-    return x.new_empty((row_count + 7) // 8, x.shape[-1] if x.ndim else 1, dtype=torch.uint8)
+    return x.new_empty(((row_count + 7) // 8, x.shape[-1] if x.ndim else 1), dtype=torch.uint8)
 
 
 @OP.custom_op()

@@ -53,7 +53,8 @@ def compute_sums(
         positive = compute_positive_losses(x.gather(3, classes).squeeze(3), iou, config)
         is_positive = torch.arange(x.shape[3], device=x.device) == classes
         is_positive = is_positive & (match >= 0)[..., None]
-        losses = torch.where(is_positive, positive[..., None], compute_negative_losses(x, config))
+        negative = config.negative_weight * compute_negative_losses(x, config)
+        losses = torch.where(is_positive, positive[..., None], negative)
         class_sum = losses.sum((1, 2, 3))
 
     # Unmatched queries read slot 0 and are multiplied by zero, which propagates NaN.
@@ -100,11 +101,11 @@ def gather_log_probs(logits: Tensor, classes: Tensor) -> Tensor:
 
 
 def compute_negative_losses(x: Tensor, config: SetLossConfig) -> Tensor:
-    """Return the sigmoid loss of each logit as a negative."""
+    """Return the sigmoid loss of each logit as a negative, without `config.negative_weight`."""
     focal_weight = (config.gamma * F.logsigmoid(x)).exp()
     if config.detach_focal_weight:
         focal_weight = focal_weight.detach()
-    return -config.negative_weight * focal_weight * F.logsigmoid(-x)
+    return -focal_weight * F.logsigmoid(-x)
 
 
 def compute_positive_losses(x: Tensor, iou: Tensor, config: SetLossConfig) -> Tensor:
