@@ -14,6 +14,7 @@ from mlkernels.cli._accuracy import TOLERANCES
 from mlkernels.cli.check import heads, models
 from mlkernels.layers.frozen_linear import FrozenLinear
 from mlkernels.ops._common import launch, steps
+from mlkernels.ops._common.plan import build_plan
 from tests.harness import backend_context
 
 
@@ -74,27 +75,24 @@ def test_wrong_op_gradient_fails_the_command(monkeypatch, capsys, factor):
 
 
 def test_missing_term_of_the_fused_backward_fails(monkeypatch):
-    run = steps.TorchCall.run
-
-    def skip_accumulation(call, *args):
-        if call.function is not torch.Tensor.addmm_:
-            run(call, *args)
-
     monkeypatch.setattr(launch, "_plans", {})
-    monkeypatch.setattr(steps.TorchCall, "run", skip_accumulation)
+    monkeypatch.setattr(torch.Tensor, "addmm_", lambda *_: None)
     assert "FAILED (limit" in run_cell("FusedMLDecoder")
 
 
 def test_cached_plan_with_a_stale_input_fails(monkeypatch):
-    run, first_inputs = launch._Plan.run, {}
+    def build_stale_plan(*args):
+        plan, first_inputs = build_plan(*args), []
 
-    def run_with_first_input(plan, tensors, pointers):
-        tensors[0] = first_inputs.setdefault(plan, tensors[0])
-        pointers[0] = tensors[0].data_ptr()
-        return run(plan, tensors, pointers)
+        def run_with_first_input(tensors, pointers):
+            first_inputs.append(tensors[0])
+            return plan([first_inputs[0], *tensors[1:]], pointers)
+
+        return run_with_first_input
 
     assert "FAILED" not in run_cell("ACEHead")
-    monkeypatch.setattr(launch._Plan, "run", run_with_first_input)
+    monkeypatch.setattr(launch, "_plans", {})
+    monkeypatch.setattr(launch, "build_plan", build_stale_plan)
     assert "FAILED (limit" in run_cell("ACEHead")
 
 

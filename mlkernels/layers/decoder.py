@@ -116,14 +116,16 @@ class QueryDecoder(nn.Module):
         blocks are concatenated along their first two dimensions.
         """
         tokens, mask = _get_tokens(x, mask)
-        batch_size, query_count = tokens.shape[0], q.shape[0]
+        (batch_size, token_count, _), (query_count, embed_dim) = tokens.shape, residual.shape
         max_rows = _MAX_CPU_ROWS if tokens.is_cpu else _MAX_GPU_ROWS
-        if not is_eager() or batch_size * max(query_count, tokens.shape[1]) <= max_rows:
-            if (out := self._infer_fused(residual, q, tokens, mask, compute_logits)) is not None:
+        can_fuse = fused_decoder.can_fuse(tokens, embed_dim)  # It implies `is_eager`.
+        if not (can_fuse or is_eager()) or batch_size * max(query_count, token_count) <= max_rows:
+            out = self._infer_fused(residual, q, tokens, mask, compute_logits) if can_fuse else None
+            if out is not None:
                 return out
             h = self._decode(residual, q, *self._project_tokens(tokens), mask)
             return compute_logits(h, slice(None))
-        chunks, chunk_size = [], max(1, max_rows // max(query_count, tokens.shape[1]))
+        chunks, chunk_size = [], max(1, max_rows // max(query_count, token_count))
         for samples in _split_evenly(batch_size, -(-batch_size // chunk_size)):
             k, v = self._project_tokens(tokens[samples])
             chunk_mask = None if mask is None else mask[samples]
@@ -189,8 +191,7 @@ class QueryDecoder(nn.Module):
         """Return `infer`'s result from one launch plan, or None if that does not apply."""
         block = self.block
         if not (
-            fused_decoder.can_fuse(tokens, residual.shape[1])
-            and not (self.training or block.training)
+            not (self.training or block.training)
             and is_plain_module(block, (PostNormBlock,))
             and (block_parameters := block.get_fusible_parameters())
             and (parameters := get_plain_parameters(self, _KV_LAYERS))

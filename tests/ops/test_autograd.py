@@ -7,6 +7,8 @@ from torch.testing import assert_close
 
 from devtools import DEVICE
 from devtools.sample_inputs import make_tensor_factory, run_forward_backward
+from mlkernels import ops
+from mlkernels.ops.samples import build_sample
 
 
 @pytest.fixture
@@ -85,3 +87,21 @@ def test_infinite_cotangent_gives_nonfinite_gradients(op, op_backend, sample):
     out = sample(op)
     grads = torch.autograd.grad(out, sample.inputs, torch.full_like(out, torch.inf))
     assert not any(grad.isfinite().all() for grad in grads)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [
+        ("asymmetric_loss", {"N": 3000, "reduction": "sum"}),
+        ("set_loss", {"loss_index": 0}),
+        ("set_loss", {"loss_index": 1}),
+    ],
+)
+def test_cpu_backward_overwrites_no_tensor_that_is_still_needed(name, sizes):
+    sample = build_sample(name, torch.device("cpu"), torch.float32, **sizes).with_requires_grad()
+    loss, logits = sample(getattr(ops, name)).sum(), sample.inputs[0]
+    (retained,) = torch.autograd.grad(2 * loss, logits, retain_graph=True)
+    expected = retained.clone()
+    (batched,) = torch.autograd.grad(loss, logits, torch.tensor([2.0, 4.0]), is_grads_batched=True)
+    (last,) = torch.autograd.grad(2 * sample(getattr(ops, name)).sum(), logits)
+    assert_close([retained, last, *batched], [expected] * 3 + [2 * expected])

@@ -101,7 +101,11 @@ def _compute_matrix_loss(
     unsupported_reason = "the class weights require gradients" if has_learned_weights else None
     backend = OP.select_backend(logits, unsupported_reason, logits.shape)
     gathered = None
-    if backend == "torch" and not has_learned_weights and cpu_impl.should_use_chunks(logits, config):
+    if (
+        backend == "torch"
+        and not has_learned_weights
+        and cpu_impl.should_use_chunks(logits, config)
+    ):
         gathered = cpu_impl.find_nonzero_targets(targets, positives, logits.shape[1])
     if backend == "torch" or logits.is_cpu:  # On a GPU the kernel returns NaN for invalid labels.
         labels = targets if gathered is None else gathered[1]
