@@ -14,7 +14,8 @@ RESULTS = pytest.StashKey[Results]()
 
 def pytest_addoption(parser):
     add = parser.getgroup("mlkernels").addoption
-    add("--long", action="store_true", help="also run the largest sizes")
+    add("--long", action="store_true", help="also run every public call, size and int8 model")
+    add("--data", type=Path, help="labeled images, on which the tradeoff's accuracy is measured")
     add("--compiled", action="store_true", help="also run every baseline under torch.compile")
     add("--smoke", action="store_true", help="run tiny sizes, to test the cases themselves")
     add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")

@@ -4,7 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import geometric_mean
 
-from benchmarks.cases import ace, ctran, detection, get_cases, host_time, losses, transfg
+from benchmarks.cases import (
+    ace,
+    class_sharding,
+    ctran,
+    detection,
+    get_cases,
+    host_time,
+    losses,
+    photo_archive,
+    transfg,
+)
 from benchmarks.cases import ml_decoder as decoder
 from benchmarks.harness.case import MLKERNELS
 from devtools.workloads import WORKLOADS
@@ -109,7 +119,7 @@ def _get_common_targets(checkpointing_batch_size):
     )
     yield _build_maximum_target(work, label, "relative peak memory", 0.25, memory)
     yield _build_time_ratio_target(work, label, decoder.NO_CHECKPOINTING, 1.35)
-    yield _build_time_ratio_target(host_time.HOST_TIME, host_time.INFERENCE, decoder.PLAIN, 0.75)
+    yield _build_time_ratio_target(host_time.HOST_TIME, host_time.INFERENCE, decoder.PLAIN, 0.5)
     yield _build_time_ratio_target(host_time.HOST_TIME, host_time.TRAINING, decoder.PLAIN, 0.75)
     yield _build_time_ratio_target(host_time.HOST_TIME, host_time.GROUP_LINEAR, decoder.PLAIN, 2.5)
 
@@ -127,10 +137,17 @@ def _get_cpu_targets():
     yield _build_speedup_target(
         decoder.TRAINING, decoder.get_label("openimages", 16), decoder.TIMM, 2.5
     )
-    for label in transfg.ROLLOUT_LABELS:
-        yield _build_speedup_target(transfg.ROLLOUT, label, transfg.FULL_PRODUCT, 15)
+    yield _build_speedup_target(losses.ASYMMETRIC, losses.TYPICAL_LABEL, "timm", 8)
+    for label, threshold in zip(transfg.ROLLOUT_LABELS, (15, 30), strict=True):
+        yield _build_speedup_target(transfg.ROLLOUT, label, transfg.FULL_PRODUCT, threshold)
     for label in detection.DETECTOR_LABELS:
-        yield _build_speedup_target(detection.DETECTOR_LOSS, label, detection.TRANSFORMERS, 8)
+        yield _build_speedup_target(detection.DETECTOR_LOSS, label, detection.TRANSFORMERS, 20)
+    for photos, thresholds in (("12-megapixel", (1.7, 2.5)), ("500-pixel", (1, 1.5))):
+        for precision, threshold in zip(("float32", "int8"), thresholds, strict=True):
+            label, baseline = f"ViT-S, {photos} JPEG, {precision}", photo_archive.PILLOW_SCRIPT
+            yield _build_speedup_target(photo_archive.TAGGING, label, baseline, threshold)
+    for baseline in (class_sharding.DDP, class_sharding.FSDP2):
+        yield _build_speedup_target(class_sharding.WORK, "200,000 classes", baseline, 4, ())
 
 
 def _get_gpu_targets():

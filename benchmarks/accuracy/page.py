@@ -3,11 +3,12 @@
 from pathlib import Path
 from statistics import mean, stdev
 
-from benchmarks.accuracy.results import RESULTS_DIRECTORY, load_table
+from benchmarks.accuracy.results import RESULTS_DIRECTORY, Table, load_table
+from benchmarks.harness.results import INT8, STORED_ACCURACY_PATH, Results
 
 PAGE_PATH = Path(__file__).parents[2] / "docs" / "accuracy.md"
 
-_FIRST_TABLES = ("train", "compare", "variants", "long_tail", "experts", "partial_labels")
+_FIRST_TABLES = ("train", "variants", "long_tail", "experts", "partial_labels")
 _INTRODUCTION = """\
 # Accuracy
 
@@ -25,6 +26,11 @@ compare heads with each other, not with published results. No run tunes on its v
 
 `DATA` holds them as `voc/`, `grocery/` and `cifar100-lt/`.
 """
+_TRADEOFF_SETUP = (
+    "VOC mAP on frozen backbones at 224 px, with int8 in parentheses: eight epochs, one seed. "
+    "The blend is `train`'s result. The other heads reuse the learning rates that it found, halved "
+    "for `embed_dim=256`; C-Tran has its default. [Speed](speed.md) plots these against latency."
+)
 
 
 def render_page():
@@ -33,18 +39,32 @@ def render_page():
     paths = sorted(
         RESULTS_DIRECTORY.glob("*.json"), key=lambda p: (order.get(p.stem, len(order)), p)
     )
-    return "\n".join([_INTRODUCTION, *(_render_table(load_table(path)) for path in paths)])
+    tables = [_build_tradeoff_table(), *map(load_table, paths)]
+    return "\n".join([_INTRODUCTION, *map(_render_table, tables)])
+
+
+def _build_tradeoff_table():
+    """One row for each head, and one column for each backbone."""
+    results, cells = Results.load(STORED_ACCURACY_PATH), {}
+    for point in sorted(results.points, key=lambda point: point.precision == INT8):
+        text = (" ({:.1f})" if point.precision == INT8 else "{:.1f}").format(point.accuracy)
+        row = cells.setdefault(point.head, {})
+        row[point.backbone] = row.get(point.backbone, "") + text
+    backbones = list(dict.fromkeys(point.backbone for point in results.points))
+    rows = [[head, *map(row.get, backbones)] for head, row in cells.items()]
+    columns, hardware = ["Head", *backbones], results.machine["cpu"]
+    return Table("Heads and backbones", _TRADEOFF_SETUP, results.command, hardware, columns, rows)
 
 
 def _render_table(table):
     rows = [table.columns, ["---"] * len(table.columns), *table.rows]
-    lines = "\n".join(f"| {' | '.join(map(_format_cell, row))} |" for row in rows)
+    lines = "\n".join(f"| {' | '.join(map(format_cell, row))} |" for row in rows)
     command = f"`{table.command}`, on {table.hardware}."
     blocks = [f"## {table.title}", table.setup, lines, table.conclusion, command]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _format_cell(cell):
+def format_cell(cell):
     if cell is None or isinstance(cell, str):
         return cell or ""
     if isinstance(cell, list):

@@ -14,6 +14,11 @@ RESULTS_DIRECTORY = Path(__file__).parents[1] / "results" / "accuracy"
 RESNET_18 = "resnet18.a1_in1k"
 VIT_SMALL = "vit_small_patch16_224.augreg_in21k_ft_in1k"
 VIT_TINY = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
+BACKBONES = {
+    "ResNet-18": RESNET_18,
+    "ViT-S": VIT_SMALL,
+    "SigLIP 2": "google/siglip2-base-patch16-224",
+}
 
 
 @dataclass(frozen=True)

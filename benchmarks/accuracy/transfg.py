@@ -4,6 +4,7 @@ It needs torch and timm alone. The table is rewritten after each run.
 """
 
 import multiprocessing
+import re
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import cache
@@ -15,7 +16,13 @@ import torch.nn.functional as F
 from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import pil_to_tensor
 
-from benchmarks.accuracy.results import VIT_TINY, build_parser, save_table
+from benchmarks.accuracy.results import (
+    RESULTS_DIRECTORY,
+    VIT_TINY,
+    build_parser,
+    load_table,
+    save_table,
+)
 from mlkernels import TransFG
 
 HEAD_LR, BACKBONE_LR, WEIGHT_DECAY = 3e-3, 2e-4, 0.05
@@ -136,6 +143,12 @@ def run_variant(label, seed, arguments):
         with torch.no_grad(), enable_autocast(device):
             predictions.append(model.eval()(pixels).argmax(1))
     return 100 * (torch.cat(predictions) == val_labels).float().mean().item(), before, after
+
+
+def get_stored_image_size():
+    """Return the image size behind the committed table."""
+    match = re.search(r"--image-size (\d+)", load_table(RESULTS_DIRECTORY / "transfg.json").command)
+    return int(match[1]) if match else DEFAULTS["image_size"]
 
 
 def save_runs(runs, arguments):

@@ -1,7 +1,7 @@
 """An AdamW step on two gloo ranks, with the classes sharded, under DDP and under FSDP2.
 
-The ranks are separate processes, so the peak memory that the harness records is not theirs. On
-Linux, this command prints the bytes that they send, and their memory with a million classes:
+The ranks are separate processes, so the harness records no peak memory. On Linux, this command
+prints the bytes that they send, and their memory with a million classes:
 
     python -m benchmarks.cases.class_sharding
 """
@@ -38,7 +38,8 @@ def build_steps(setup):
     def run_step(provider):
         return torch.tensor(ranks.call("run_step", provider)).mean()
 
-    return Benchmark({provider: partial(run_step, provider) for provider in providers})
+    steps = {provider: partial(run_step, provider) for provider in providers}
+    return Benchmark(steps, has_peak_memory=False)
 
 
 class RankPool:

@@ -45,7 +45,7 @@ head.for_inference()(x), head(x).sum().backward()
 
 
 def get_cases(suite):
-    is_long = suite == "gpu"
+    is_long = suite != "smoke"
     for name, build in _BUILDERS.items():
         for label in ["small"] if suite == "smoke" else _SIZES:
             build_case = partial(_build_benchmark, build, _SIZES[label])

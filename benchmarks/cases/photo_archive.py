@@ -125,7 +125,7 @@ def build_tagging(model, photos, precision, setup):
         MLKERNELS: partial(run_predictor, paths),
         PILLOW_SCRIPT: partial(run_script, paths),
     }
-    return Benchmark(providers, checks={})
+    return Benchmark(providers, checks={}, has_peak_memory=False)
 
 
 def build_first_photo(precision, setup):
@@ -136,7 +136,7 @@ def build_first_photo(precision, setup):
         MLKERNELS: partial(run_python, "-m", "mlkernels", "predict", model, photo),
         TIMM_SCRIPT: partial(run_python, "-c", _TIMM_SOURCE, _VIT.backbone, weights, photo),
     }
-    return Benchmark(providers, checks={})
+    return Benchmark(providers, checks={}, has_peak_memory=False)
 
 
 def build_help(setup):
@@ -144,7 +144,7 @@ def build_help(setup):
         MLKERNELS: partial(run_python, "-m", "mlkernels", "--help"),
         IMPORT_TORCH: partial(run_python, "-c", "import torch"),
     }
-    return Benchmark(providers, checks={})
+    return Benchmark(providers, checks={}, has_peak_memory=False)
 
 
 def run_python(*arguments):

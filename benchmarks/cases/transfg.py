@@ -44,7 +44,7 @@ def get_cases(suite):
     for token_count in () if suite == "smoke" else (625, 2500, 10_000):
         build = partial(build_rollout, (3, 1, 1, token_count, 64))
         label, sweep = f"tokens {token_count:,}", ("tokens", token_count)
-        yield Case(f"{ROLLOUT}, scaling", label, build, sweep=sweep, is_long=suite == "gpu")
+        yield Case(f"{ROLLOUT}, scaling", label, build, sweep=sweep, is_long=True)
     options = {"depth": 2} if suite == "smoke" else {}
     for work, build in ((INFERENCE, build_inference), (TRAINING, build_training)):
         for sizes in _MODELS[suite]:

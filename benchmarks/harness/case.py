@@ -47,6 +47,7 @@ class Benchmark:
         gradient_bytes: The size of the weights' gradients, which peak memory excludes.
         context: Returns a context manager that surrounds the timed calls.
         is_capturable: Whether to capture each provider that does not synchronize in a CUDA graph.
+        has_peak_memory: False if the work runs in other threads or processes, or outside PyTorch.
     """
 
     providers: dict[str, Callable]
@@ -54,6 +55,7 @@ class Benchmark:
     gradient_bytes: int = 0
     context: Callable = nullcontext
     is_capturable: bool = True
+    has_peak_memory: bool = True
 
 
 @dataclass(frozen=True)

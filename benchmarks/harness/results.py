@@ -4,8 +4,14 @@ import json
 import platform
 from dataclasses import asdict, dataclass, field
 from importlib import metadata
+from pathlib import Path
 
 import torch
+
+RESULTS_DIRECTORY = Path(__file__).parents[1] / "results"
+STORED_ACCURACY_PATH = RESULTS_DIRECTORY / "tradeoff.json"
+FLOAT32, INT8 = "float32", "int8"
+NO_LABELS = "Open-vocabulary, no labels"  # The head that is not trained.
 
 
 @dataclass
@@ -53,13 +59,47 @@ class Cost:
 
 
 @dataclass
+class Point:
+    """One model of the tradeoff. Training time is CPU time, and excludes the backbone."""
+
+    backbone: str
+    head: str
+    precision: str
+    accuracy: float | None = None
+    training_seconds: float | None = None
+    training_bytes: int | None = None
+    latency_seconds: float | None = None
+    file_bytes: int | None = None
+
+    @property
+    def key(self):
+        return self.backbone, self.head, self.precision
+
+    @property
+    def name(self):
+        return f"{self.backbone}, {self.head}" + ", int8" * (self.precision == INT8)
+
+
+@dataclass
 class Results:
-    """Everything that one command measured on one machine."""
+    """Everything that one command measured on one machine.
+
+    Attributes:
+        data: A description of the images behind the accuracy of `points`; empty if they have none.
+        metric: The name of that accuracy.
+        digits: The head, provider, mAP and seconds of each training run on the embedded digits.
+        table_latencies: The latency in seconds, by stored accuracy table and row label.
+    """
 
     machine: dict[str, str]
     command: str = ""
     cases: list[CaseResult] = field(default_factory=list)
     costs: list[Cost] = field(default_factory=list)
+    points: list[Point] = field(default_factory=list)
+    data: str = ""
+    metric: str = ""
+    digits: list[list] = field(default_factory=list)
+    table_latencies: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @property
     def is_gpu(self):
@@ -79,18 +119,22 @@ class Results:
     @classmethod
     def load(cls, path):
         """Read the JSON file at `path`."""
-        data = json.loads(path.read_bytes())
-        cases = [CaseResult(**case) for case in data["cases"]]
-        for case in cases:
+        results = cls(**json.loads(path.read_bytes()))
+        results.cases = [CaseResult(**case) for case in results.cases]
+        results.costs = [Cost(**cost) for cost in results.costs]
+        results.points = [Point(**point) for point in results.points]
+        for case in results.cases:
             case.measurements = {name: Measurement(**m) for name, m in case.measurements.items()}
-        return cls(data["machine"], data["command"], cases, [Cost(**c) for c in data["costs"]])
+        return results
 
     def save(self, path):
-        """Write the JSON file atomically, one case per line."""
-        data = asdict(self, dict_factory=_compact_fields)
-        lines = [f'"{key}": {json.dumps(data[key])}' for key in ("machine", "command")]
-        for key in ("cases", "costs"):
-            lines.append(f'"{key}": [\n' + ",\n".join(map(json.dumps, data[key])) + "\n]")
+        """Write the JSON file atomically, one list item per line."""
+        lines = []
+        for key, value in asdict(self, dict_factory=_compact_fields).items():
+            if isinstance(value, list) and value:
+                lines.append(f'"{key}": [\n' + ",\n".join(map(json.dumps, value)) + "\n]")
+            else:
+                lines.append(f'"{key}": {json.dumps(value)}')
         path.parent.mkdir(parents=True, exist_ok=True)
         temp_path = path.with_name(f".{path.name}.tmp")
         temp_path.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
@@ -106,6 +150,13 @@ class Results:
             existing.measurements |= result.measurements
         else:
             self.cases.append(result)
+
+    def add_point(self, point):
+        """Add a `Point`. Its values replace earlier ones of the same model."""
+        if existing := next((p for p in self.points if p.key == point.key), None):
+            vars(existing).update({k: v for k, v in vars(point).items() if v is not None})
+        else:
+            self.points.append(point)
 
     def get_errors(self):
         """Return a description of each measurement that failed."""

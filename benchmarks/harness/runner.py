@@ -51,7 +51,7 @@ class BenchmarkRunner:
     def measure(self, timer):
         """Return the `CaseResult`. `prepare` must have run."""
         with self.benchmark.context():
-            for name, call in list(self.calls.items()):
+            for name, call in list(self.calls.items()) if self.benchmark.has_peak_memory else ():
                 with self._record_failure(name):
                     peak_bytes = measure_peak_bytes(call, self.setup.device)
                     peak_bytes = max(0, peak_bytes - self.benchmark.gradient_bytes)

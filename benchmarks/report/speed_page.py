@@ -4,49 +4,16 @@ from pathlib import Path
 
 import jinja2
 
-from benchmarks.cases import (
-    ace,
-    ctran,
-    detection,
-    host_time,
-    losses,
-    ml_decoder,
-    transfg,
-    whole_model,
-    zero_shot,
-)
-from benchmarks.harness.results import Results
-from benchmarks.report import tables
+from benchmarks.cases import host_time, transfg, whole_model
+from benchmarks.harness.results import RESULTS_DIRECTORY, Results
+from benchmarks.report import tables, tradeoff
 from benchmarks.report.write import format_machine
 from devtools.workloads import WORKLOADS
 
-RESULTS_DIRECTORY = Path(__file__).parents[1] / "results"
 PAGE_PATH = Path(__file__).parents[2] / "docs" / "speed.md"
+PLOT_PATH = PAGE_PATH.parent / "images" / "tradeoff.png"
 DEVICE_TYPES = ("cpu", "gpu")
 _MAX_SLOWER_ROWS, _MAX_SLOWER_SPEEDUP = 4, 0.9
-
-_COMPARISONS = [
-    (ml_decoder.INFERENCE, ml_decoder.TIMM),
-    (ml_decoder.INFERENCE, ml_decoder.PLAIN),
-    (ml_decoder.TRAINING, ml_decoder.TIMM),
-    (ml_decoder.TRAINING, ml_decoder.PLAIN),
-    (whole_model.WHOLE_STEP, ml_decoder.TIMM),
-    (whole_model.WHOLE_STEP, whole_model.LINEAR_HEAD),
-    (zero_shot.INFERENCE, "timm"),
-    (zero_shot.TRAINING, "timm"),
-    (losses.ASYMMETRIC, "timm"),
-    (detection.DETECTOR_LOSS, detection.TRANSFORMERS),
-    (detection.DETECTOR_LOSS_OTHER_SIZES, detection.TRANSFORMERS),
-    (detection.DETECTOR_STEP, detection.TRANSFORMERS),
-    (detection.YOLOS_INFERENCE, detection.TRANSFORMERS),
-    (transfg.ROLLOUT, transfg.FULL_PRODUCT),
-    (transfg.INFERENCE, transfg.PAPER),
-    (transfg.TRAINING, transfg.PAPER),
-    (ace.INFERENCE, ace.LOOP),
-    (ace.TRAINING, ace.LOOP),
-    (ctran.INFERENCE, ctran.ENCODER),
-    (ctran.TRAINING, ctran.ENCODER),
-]
 
 
 def load_results():
@@ -59,27 +26,16 @@ def render_page(results_by_device):
     """Return the page's Markdown for a dict from device type to `Results`."""
     source = Path(__file__).with_name("speed.md.jinja").read_text(encoding="utf-8")
     template = jinja2.Template(source, trim_blocks=True, keep_trailing_newline=True)
+    joined = tradeoff.join_accuracy(results_by_device.get("cpu", Results({})))
     return template.render(
         results=results_by_device,
         workloads=WORKLOADS,
-        speedups=_build_speedup_table(results_by_device),
+        recommendations=joined.points and tradeoff.build_recommendation_table(joined),
+        speedups=tables.build_speedup_table(results_by_device),
         slower=_build_slower_table(results_by_device),
         format_machine=lambda results: tables.escape_markdown(format_machine(results)),
         build_target_table=_build_target_table,
     )
-
-
-def _build_speedup_table(results_by_device):
-    def format_range(device_type, work, baseline):
-        results = results_by_device.get(device_type)
-        cases = [case for case in results.cases if case.work == work] if results else []
-        speedups = [speedup for case in cases if (speedup := case.get(baseline, "speedup"))]
-        bounds = (min(speedups), max(speedups)) if speedups else ()
-        return "–".join(dict.fromkeys(map(tables.format_number, bounds))) + "×" * bool(bounds)
-
-    rows = [[*pair, *(format_range(name, *pair) for name in DEVICE_TYPES)] for pair in _COMPARISONS]
-    rows = [row for row in rows if any(row[2:])]
-    return tables.Table("", ["Work", "Baseline", "CPU", "GPU"], rows)
 
 
 def _build_slower_table(results_by_device):

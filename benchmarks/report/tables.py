@@ -4,8 +4,47 @@ import re
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 
+from benchmarks.cases import (
+    ace,
+    class_sharding,
+    ctran,
+    detection,
+    losses,
+    ml_decoder,
+    photo_archive,
+    transfg,
+    whole_model,
+    zero_shot,
+)
 from benchmarks.harness.case import MLKERNELS
 from benchmarks.targets import TARGETS
+
+_COMPARISONS = [
+    (ml_decoder.INFERENCE, ml_decoder.TIMM),
+    (ml_decoder.INFERENCE, ml_decoder.PLAIN),
+    (ml_decoder.TRAINING, ml_decoder.TIMM),
+    (ml_decoder.TRAINING, ml_decoder.PLAIN),
+    (whole_model.WHOLE_STEP, ml_decoder.TIMM),
+    (whole_model.WHOLE_STEP, whole_model.LINEAR_HEAD),
+    (zero_shot.INFERENCE, "timm"),
+    (zero_shot.TRAINING, "timm"),
+    (losses.ASYMMETRIC, "timm"),
+    (detection.DETECTOR_LOSS, detection.TRANSFORMERS),
+    (detection.DETECTOR_LOSS_OTHER_SIZES, detection.TRANSFORMERS),
+    (detection.DETECTOR_STEP, detection.TRANSFORMERS),
+    (detection.YOLOS_INFERENCE, detection.TRANSFORMERS),
+    (transfg.ROLLOUT, transfg.FULL_PRODUCT),
+    (transfg.INFERENCE, transfg.PAPER),
+    (transfg.TRAINING, transfg.PAPER),
+    (ace.INFERENCE, ace.LOOP),
+    (ace.TRAINING, ace.LOOP),
+    (ctran.INFERENCE, ctran.ENCODER),
+    (ctran.TRAINING, ctran.ENCODER),
+    (photo_archive.TAGGING, photo_archive.PILLOW_SCRIPT),
+    (photo_archive.START_UP, photo_archive.TIMM_SCRIPT),
+    (class_sharding.WORK, class_sharding.DDP),
+    (class_sharding.WORK, class_sharding.FSDP2),
+]
 
 
 @dataclass
@@ -15,6 +54,7 @@ class Table:
     rows: list[list[str]]
     note: str = ""
     plots: list[bytes] = field(default_factory=list)
+    is_collapsed: bool = False
 
     def format_grid(self):
         """Return the header and the rows as a Markdown table."""
@@ -23,7 +63,11 @@ class Table:
 
     def format_section(self):
         """Return the title, the note and the table as Markdown."""
-        parts = [f"## {escape_markdown(self.title)}", self.note, self.format_grid()]
+        parts = [
+            f"## {escape_markdown(self.title)}",
+            escape_markdown(self.note),
+            self.rows and self.format_grid(),
+        ]
         return "\n\n".join(filter(None, parts))
 
 
@@ -49,6 +93,24 @@ def build_target_table(results):
         measured = "" if value is None else target.unit.format(value)
         rows.append([target.work, target.scope, target.quantity, bound, measured, status])
     return Table("Targets", ["Work", "Cases", "Quantity", "Target", "Measured", "Status"], rows)
+
+
+def build_speedup_table(results_by_device):
+    """The range of speedups of each main comparison, with a column for each device type."""
+
+    def format_range(results, work, baseline):
+        cases = [case for case in results.cases if case.work == work]
+        speedups = [speedup for case in cases if (speedup := case.get(baseline, "speedup"))]
+        bounds = (min(speedups), max(speedups)) if speedups else ()
+        return "–".join(dict.fromkeys(map(format_number, bounds))) + "×" * bool(bounds)
+
+    rows = [
+        [*pair, *(format_range(results, *pair) for results in results_by_device.values())]
+        for pair in _COMPARISONS
+    ]
+    header = ["Work", "Baseline", *map(str.upper, results_by_device)]
+    note = "The baseline's time divided by that of mlkernels, over each work's standard sizes."
+    return Table("Speedups over baselines", header, [row for row in rows if any(row[2:])], note)
 
 
 def find_slower_cases(results):
@@ -79,7 +141,7 @@ def build_speed_table(work, cases):
         speedups = ([s for c in cases if (s := c.get(name, "speedup"))] for name in providers)
         means = (format_ratio(geometric_mean(values)) if values else "" for values in speedups)
         rows.append(["Geometric mean", *means])
-    return Table(work, ["Case", *providers], rows)
+    return Table(work, ["Case", *providers], rows, is_collapsed=True)
 
 
 def build_cost_table(costs):
@@ -154,7 +216,9 @@ def _format_cell(case, provider):
         return "failed"
     if measurement.skip_reason:
         return f"did not finish ({measurement.skip_reason})"
-    details = [format_seconds(measurement.seconds), format_bytes(measurement.peak_bytes)]
+    details = [format_seconds(measurement.seconds)]
+    if measurement.peak_bytes is not None:
+        details.append(format_bytes(measurement.peak_bytes))
     for name, seconds in (("host", measurement.host_seconds), ("graph", measurement.graph_seconds)):
         if seconds:
             details.append(f"{name} {format_seconds(seconds)}")

@@ -1,15 +1,26 @@
 """The report's arithmetic, and the verdicts of the targets."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from benchmarks.cases import get_cases, ml_decoder
 from benchmarks.harness.case import Benchmark, Case, Setup
-from benchmarks.harness.results import CaseResult, Cost, Measurement, Results
+from benchmarks.harness.recording import create_timer, record_samples
+from benchmarks.harness.results import (
+    NO_LABELS,
+    STORED_ACCURACY_PATH,
+    CaseResult,
+    Cost,
+    Measurement,
+    Point,
+    Results,
+)
 from benchmarks.harness.runner import BenchmarkRunner
-from benchmarks.report import speed_page, tables, write
+from benchmarks.report import speed_page, tables, tradeoff, write
 from benchmarks.targets import TARGETS
-from mlkernels.utils.timing import Timer
+from mlkernels.utils.timing import Samples, Timer
 
 CPU = torch.device("cpu")
 
@@ -127,7 +138,56 @@ def test_speed_page_has_ranges_hardware_and_slower_cases():
     work = ml_decoder.INFERENCE
     cases = [make_result("a", 0.5, work), make_result("b", 4.0, work)]
     page = speed_page.render_page({"gpu": Results({"gpu": "H100"}, "the command", cases)})
-    assert f"| {work} | timm |  | 0.5–4× |" in page
+    assert f"| {work} | timm | 0.5–4× |" in page
     assert f"| GPU | {work}: a | timm | 0.5× |" in page
-    assert "gpu H100" in page
+    assert "H100" in page
     assert "`the command`" in page
+
+
+def make_point(backbone, head, accuracy, milliseconds):
+    return Point(backbone, head, "float32", accuracy, latency_seconds=milliseconds / 1e3)
+
+
+def test_pareto_front_and_recommendations(tmp_path):
+    points = [
+        make_point("small", "a", 80.0, 10),
+        make_point("small", "b", 83.0, 12),
+        make_point("small", "dominated", 82.0, 13),
+        make_point("small", "tied", 83.0, 14),
+        make_point("large", "a", 94.5, 100),
+        make_point("large", "b", 95.0, 110),
+        make_point("large", NO_LABELS, 93.0, 120),
+    ]
+    assert tradeoff.find_pareto_front(points) == [points[index] for index in (0, 1, 4, 5)]
+    results = Results({}, points=points, data="<b>$x_$; 3 images", metric="mAP")
+    assert [row[:2] for row in tradeoff.build_recommendation_table(results).rows] == [
+        ["Best accuracy", "large, b"],
+        ["Within one point of it", "large, a"],
+        ["Faster, on small", "small, b"],
+        ["No labeled images", f"large, {NO_LABELS}"],
+    ]
+    html = write.write_report(results, tmp_path).read_text(encoding="utf-8")
+    assert html.index("Which head") < html.index("Every model") < html.index("Targets")
+    assert "<b>" not in html
+    assert "stored" not in html
+
+
+def test_stored_accuracy_is_joined_with_this_runs_latency():
+    stored = Results.load(STORED_ACCURACY_PATH).points[0]
+    timed = [Point(*stored.key, latency_seconds=7.0), Point("new", "a", "int8", latency_seconds=1)]
+    joined = tradeoff.join_accuracy(Results({}, points=timed))
+    assert joined.points == [replace(stored, latency_seconds=7.0)]
+    assert joined.data.startswith("stored")
+
+
+def test_pytest_benchmark_receives_each_provider(request):
+    benchmark = request.getfixturevalue("benchmark")
+    create_timer(benchmark, CPU)
+    entries = []
+    benchmark._add_stats = entries.append  # Keeps these out of the session's results.
+    record_samples(benchmark, "case", "a", Samples(10, [1.0, 3.0, 2.0]), {})
+    record_samples(benchmark, "case", "b", Samples(1, [5.0]), {"speedup": 2.5})
+    first, second = (entry.as_dict() for entry in entries)
+    assert (first["fullname"], first["stats"]["median"]) == ("case, a", 2.0)
+    assert (first["stats"]["rounds"], first["stats"]["iterations"]) == (3, 10)
+    assert (second["fullname"], second["extra_info"]) == ("case, b", {"speedup": 2.5})

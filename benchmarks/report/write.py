@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from benchmarks.report import tables
+from benchmarks.report import tables, tradeoff
 
 METHOD = (
     "Each cell has the median time and the peak memory of a call, beyond its weights and their "
@@ -18,14 +18,16 @@ METHOD = (
 def write_report(results, output_directory):
     """Write report.html, report.md and report.json, and return the path of the first."""
     results.save(output_directory / "report.json")
-    sections = [table for table in _build_tables(results) if table.rows]
+    joined = tradeoff.join_accuracy(results)
+    opening = _build_opening(joined) if joined.points else None
+    sections = [table for table in _build_tables(results, joined) if table.rows or not table.header]
     machine = f"{format_machine(results)}. Command: {results.command}"
-    parts = ["# mlkernels benchmarks", tables.escape_markdown(machine), METHOD]
-    parts += [table.format_section() for table in sections]
+    parts = ["# mlkernels benchmarks", tables.escape_markdown(machine)]
+    parts += [table.format_section() for table in filter(None, [opening, *sections])]
     (output_directory / "report.md").write_text("\n\n".join(parts) + "\n", encoding="utf-8")
     source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True)
-    html = template.render(machine=machine, method=METHOD, sections=sections, encode=b64encode)
+    html = template.render(machine=machine, opening=opening, sections=sections, encode=b64encode)
     (output_directory / "report.html").write_text(html, encoding="utf-8")
     return output_directory / "report.html"
 
@@ -38,18 +40,40 @@ def format_summary(results):
 
 def format_machine(results):
     """Return the hardware and versions as one line."""
-    return ", ".join(f"{name} {value}" for name, value in results.machine.items())
+    formats = {"gpu": "{1}", "cpu": "{1}", "threads": "{1} threads"}
+    return ", ".join(
+        formats.get(item[0], "{} {}").format(*item) for item in results.machine.items()
+    )
 
 
-def _build_tables(results):
+def _build_opening(joined):
+    from benchmarks.report.plots import plot_tradeoff
+
+    table = tradeoff.build_recommendation_table(joined)
+    table.title, table.plots = "Which head and backbone should I use?", [plot_tradeoff(joined)]
+    table.note = (
+        f"Accuracy is from one seed ({joined.data}), so a difference under a point means little. "
+        "The option --data DIRECTORY measures it on your images. Latency is measured on this "
+        "machine, from one decoded image to its probabilities. mlkernels train gives the blend, "
+        "mlkernels create needs no labels, and mlkernels export --quantize gives int8."
+    )
+    return table
+
+
+def _build_tables(results, joined):
     from benchmarks.report.plots import plot_sweep  # Importing matplotlib takes a second.
 
-    yield tables.build_target_table(results)
+    yield tradeoff.build_point_table(joined)
+    yield from tradeoff.build_stored_tables(results)
+    yield tradeoff.build_digits_table(results)
+    yield tables.build_speedup_table({"gpu" if results.is_gpu else "cpu": results})
     yield tables.build_slower_table(results)
+    yield tables.Table("Every case", [], [], METHOD)
     for work, cases in tables.group_by(results.cases, lambda case: case.work).items():
         table = tables.build_speed_table(work, cases)
         sweeps = tables.group_by((case for case in cases if case.sweep), lambda case: case.sweep[0])
         table.plots += [plot_sweep(work, *sweep) for sweep in sweeps.items() if len(sweep[1]) > 1]
         yield table
+    yield tables.build_target_table(results)
     yield tables.build_cost_table(results.costs)
     yield tables.build_profile_table(results.cases)
