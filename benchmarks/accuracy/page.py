@@ -8,7 +8,7 @@ from benchmarks.harness.results import INT8, STORED_ACCURACY_PATH, Results
 
 PAGE_PATH = Path(__file__).parents[2] / "docs" / "accuracy.md"
 
-_FIRST_TABLES = ("train", "variants", "long_tail", "experts", "partial_labels")
+_FIRST_TABLES = ("train", "long_tail", "experts", "partial_labels")
 _INTRODUCTION = """\
 # Accuracy
 
