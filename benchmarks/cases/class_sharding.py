@@ -1,7 +1,7 @@
 """An AdamW step on two gloo ranks, with the classes sharded, under DDP and under FSDP2.
 
 The ranks are separate processes, so the harness records no peak memory. On Linux, this command
-prints the bytes that they send, and their memory with a million classes:
+prints the bytes that they send, and their memory with a million classes (15 GB in all):
 
     python -m benchmarks.cases.class_sharding
 """

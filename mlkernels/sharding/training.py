@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mlkernels.utils.collectives import is_dtensor
+from mlkernels.utils.torch_private import exclude_from_ddp
 
 
 def get_sharded_parameters(model: nn.Module) -> set[nn.Parameter]:
@@ -70,14 +71,6 @@ def clip_grad_norm_(
     for subset in subsets:
         nn.utils.clip_grads_with_norm_(subset, max_norm, total_norm)
     return total_norm
-
-
-def exclude_from_ddp(model: nn.Module, parameters: set[nn.Parameter]) -> None:
-    """Make a DDP wrapper around `model` neither broadcast nor average `parameters`."""
-    names = [name for name, parameter in model.named_parameters() if parameter in parameters]
-    names += [f".{name}" for name in names]  # DDP's reducer spells the root's own names like this.
-    attribute = "_ddp_params_and_buffers_to_ignore"
-    setattr(model, attribute, [*getattr(model, attribute, ()), *names])
 
 
 def _split_by_mesh(parameters: Tensor | Iterable[Any]) -> list[list[Any]]:

@@ -102,6 +102,14 @@ def get_plain_parameters(
     return parameters
 
 
+def exclude_from_ddp(model: torch.nn.Module, parameters: set[torch.nn.Parameter]) -> None:
+    """Make a DDP wrapper around `model` neither broadcast nor average `parameters`."""
+    names = [name for name, parameter in model.named_parameters() if parameter in parameters]
+    names += [f".{name}" for name in names]  # DDP's reducer spells the root's own names like this.
+    attribute = "_ddp_params_and_buffers_to_ignore"
+    setattr(model, attribute, [*getattr(model, attribute, ()), *names])
+
+
 def copy_tensors(destinations: list[Tensor], sources: list[Tensor]) -> None:
     """Copy each source to its destination, casting it, in one kernel launch on a GPU."""
     torch._foreach_copy_(destinations, sources)
