@@ -8,7 +8,7 @@ from mlkernels.recipes.training.blend import Blend, fit_blend
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
-def test_weights_are_halfway_between_generating_and_equal(multi_label):
+def test_weights_shrink_from_the_generating_ones_toward_equal(multi_label):
     logits = dict(zip(("a", "b", "noise"), 3 * torch.randn(3, 3000, 5), strict=True))
     true_logits = 0.25 * logits["a"] + 0.75 * logits["b"]
     if multi_label:
@@ -16,7 +16,35 @@ def test_weights_are_halfway_between_generating_and_equal(multi_label):
     else:
         targets = true_logits.softmax(1).multinomial(1)[:, 0]
     weights = fit_blend(logits, targets, None).weights
-    assert weights == pytest.approx({"a": 0.375, "b": 0.625}, abs=0.015)
+    assert list(weights) == ["a", "b"]
+    assert 0.26 < weights["a"] < 0.4
+
+
+def test_blend_does_not_depend_on_the_scale_of_a_head():
+    """A high learning rate gives large logits, and so a small coefficient."""
+    logits = dict(zip("ab", 2 * torch.randn(2, 300, 5), strict=True))
+    targets = (logits["a"] + 0.5 * logits["b"]).softmax(1).multinomial(1)[:, 0]
+    expected, actual = (
+        fit_blend(values, targets, None).calibrate(values, targets).combine_logits(values)
+        for values in (logits, logits | {"a": 100 * logits["a"]})
+    )
+    assert_close(actual, expected, atol=0.05, rtol=0.01)
+
+
+def test_unknown_labels_do_not_affect_the_weights():
+    logits = dict(zip("ab", 2 * torch.randn(2, 400, 5), strict=True))
+    targets = (logits["a"] + 0.5 * logits["b"]).sigmoid().bernoulli().to(torch.int8)
+    expected = fit_blend({k: v[:200] for k, v in logits.items()}, targets[:200], None).weights
+    targets[200:] = -1
+    assert fit_blend(logits, targets, None).weights == pytest.approx(expected, abs=0.005)
+
+
+@pytest.mark.parametrize(("class_count", "expected"), [(2, False), (10, True)])
+def test_gain_on_a_few_rare_images_is_not_significant(class_count, expected):
+    targets = torch.tensor([0] * 50 + list(range(1, class_count + 1)))
+    baseline, logits = (torch.eye(11)[indices] for indices in (0 * targets, targets))
+    assert is_significantly_better(logits, baseline, targets) == expected
+    assert not is_significantly_better(baseline, logits, targets)
 
 
 def test_adjustment_of_calibrated_logits_is_one():

@@ -14,7 +14,7 @@ from mlkernels.recipes.data import Labels
 from mlkernels.recipes.evaluation import Calibration, fit_calibration
 from mlkernels.recipes.training.output_layers import rescale_logits
 
-_MIN_WEIGHT = 0.1  # A head with less weight does not justify its inference time.
+_MIN_CONTRIBUTION = 0.1  # A head with less does not justify its inference time.
 _L2_PENALTY = 1e-4  # Keeps the coefficients finite if the held-out data is separable.
 _BLOCK_NUMEL = 2**21
 _MAX_ADJUSTMENT = 2.0
@@ -70,9 +70,9 @@ def fit_blend(logits: Mapping[str, Tensor], labels: Labels, log_prior: Tensor | 
     """Fit blend weights by non-negative logistic regression on the heads' held-out logits.
 
     The log loss is smooth, so a few hundred images decide the weights better than accuracy would.
-    Each head's logits are standardized first, since their scale says nothing about their value.
-    Heads with a weight below 0.1 are dropped. The other weights are shrunk halfway toward equal,
-    because held-out images resemble the training set more than new images do.
+    A head that contributes less than a tenth of the logits' deviation is dropped. The result is
+    shrunk halfway toward the mean of the calibrated heads, because held-out images resemble the
+    training set more than new images do. Neither step depends on the scale of a head's logits.
 
     Args:
         logits: Finite logits `[n, N]`, by head name.
@@ -84,13 +84,13 @@ def fit_blend(logits: Mapping[str, Tensor], labels: Labels, log_prior: Tensor | 
     """
     weights = dict.fromkeys(logits, 1.0)
     if len(logits) > 1:
-        stds = np.array([_compute_std(values, labels) for values in logits.values()])
-        fractions = _fit_coefficients([*logits.values()], labels, log_prior)[: len(logits)] * stds
-        fractions /= fractions.sum()
-        if fractions.min() < _MIN_WEIGHT:
-            weakest = list(logits)[fractions.argmin()]
+        coefficients = _fit_coefficients([*logits.values()], labels, log_prior)[: len(logits)]
+        contributions = coefficients * [_compute_std(values, labels) for values in logits.values()]
+        if contributions.min() < _MIN_CONTRIBUTION * contributions.sum():
+            weakest = list(logits)[contributions.argmin()]
             return fit_blend({k: v for k, v in logits.items() if k != weakest}, labels, log_prior)
-        shrunk = (fractions + 1 / len(logits)) / stds
+        scales = [_fit_coefficients([values], labels, log_prior)[0] for values in logits.values()]
+        shrunk = coefficients + np.array(scales) / len(logits)
         weights = dict(zip(logits, (shrunk / shrunk.sum()).tolist(), strict=True))
     if log_prior is None:
         return Blend(weights)
