@@ -97,7 +97,9 @@ def test_infinite_cotangent_gives_nonfinite_gradients(op, op_backend, sample):
         ("set_loss", {"loss_index": 1}),
     ],
 )
-def test_cpu_backward_overwrites_no_tensor_that_is_still_needed(name, sizes):
+def test_cpu_backward_overwrites_no_tensor_that_is_still_needed(name, sizes, request):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)  # It rejects some in-place operators.
     sample = build_sample(name, torch.device("cpu"), torch.float32, **sizes).with_requires_grad()
     loss, logits = sample(getattr(ops, name)).sum(), sample.inputs[0]
     (retained,) = torch.autograd.grad(2 * loss, logits, retain_graph=True)

@@ -60,4 +60,5 @@ class NegativeLoss(torch.autograd.Function):
             (derivatives,) = torch.autograd.grad(losses.sum(), logits, create_graph=True)
         multiply = Tensor.mul_ if can_overwrite_saved_tensors(grad_sums) else Tensor.mul
         grad = multiply(derivatives, grad_sums.view(-1, *[1] * (logits.ndim - 1)))
-        return grad.put_(indices, grad_gathered).to(logits.dtype), None, None, None, None
+        grad = grad.reshape(-1).index_copy_(0, indices, grad_gathered)
+        return grad.view(logits.shape).to(logits.dtype), None, None, None, None
