@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from mlkernels.recipes import Task, get_recipe
 from mlkernels.recipes.evaluation import Calibration
-from mlkernels.recipes.training.blend import Blend, fit_blend
+from mlkernels.recipes.training.blend import Blend, fit_blend, is_significantly_better
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
@@ -39,8 +39,8 @@ def test_unknown_labels_do_not_affect_the_weights():
     assert fit_blend(logits, targets, None).weights == pytest.approx(expected, abs=0.005)
 
 
-@pytest.mark.parametrize(("class_count", "expected"), [(2, False), (10, True)])
-def test_gain_on_a_few_rare_images_is_not_significant(class_count, expected):
+@pytest.mark.parametrize(("class_count", "expected"), [(1, False), (10, True)])
+def test_gain_on_one_rare_image_is_not_significant(class_count, expected):
     targets = torch.tensor([0] * 50 + list(range(1, class_count + 1)))
     baseline, logits = (torch.eye(11)[indices] for indices in (0 * targets, targets))
     assert is_significantly_better(logits, baseline, targets) == expected

@@ -72,11 +72,13 @@ def test_saved_blend_gives_the_reported_logits(data, tmp_path, finetune):
 
 
 @pytest.mark.usefixtures("keep_all_heads")
-def test_long_tail_adds_ace_and_logit_adjustment(tmp_path):
+@pytest.mark.parametrize("is_helpful", [False, True])
+def test_long_tail_adds_ace_and_helpful_logit_adjustment(tmp_path, monkeypatch, is_helpful):
+    monkeypatch.setattr(pipeline, "is_significantly_better", lambda *_: is_helpful)
     data = write_data(tmp_path / "data", dict(zip(COLORS, (4, 50, 4), strict=True)))
     result = train_classifier(data, BACKBONE, replace(SETTINGS, epochs=1), cache=tmp_path)
     assert list(result.metrics) == ["linear", "ml-decoder", "ace", "model"]
-    assert result.blends["model"].adjustment > 0
+    assert (result.blends["model"].adjustment > 0) == is_helpful
     assert_saved_model_matches(result, data, tmp_path / "model")
 
 

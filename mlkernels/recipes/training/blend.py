@@ -18,7 +18,6 @@ _MIN_CONTRIBUTION = 0.1  # A head with less does not justify its inference time.
 _L2_PENALTY = 1e-4  # Keeps the coefficients finite if the held-out data is separable.
 _BLOCK_NUMEL = 2**21
 _MAX_ADJUSTMENT = 2.0
-_MIN_ADJUSTMENT_Z_SCORE = 1.645  # One-sided, at the 5% level.
 
 
 @dataclass(frozen=True)
@@ -99,10 +98,10 @@ def fit_blend(logits: Mapping[str, Tensor], labels: Labels, log_prior: Tensor | 
 
 
 def is_significantly_better(logits: Tensor, baseline_logits: Tensor, labels: Tensor) -> bool:
-    """Return whether `logits` `[n, N]` have a higher balanced accuracy, beyond sampling noise."""
+    """Return whether `logits` `[n, N]` have higher balanced accuracy, by over one standard error."""
     gains = (logits.argmax(1) == labels).float() - (baseline_logits.argmax(1) == labels).float()
     gains /= labels.bincount()[labels]
-    return bool(gains.sum() > _MIN_ADJUSTMENT_Z_SCORE * gains.norm())  # A weighted sign test.
+    return bool(gains.sum() > gains.norm())  # The standard error of a weighted sign test.
 
 
 def _get_class_weights(labels: Labels, log_prior: Tensor | None) -> Tensor | None:
