@@ -96,7 +96,7 @@ def _correct_labels(
     original_targets, is_positive = images.targets.numpy(), values == POSITIVE
     if (repeated := np.flatnonzero(np.bincount(rows[is_positive]) > 1)).size:
         raise InputError(
-            f"{path} gives {images.paths[repeated[0]]} several classes, but the data is "
+            f"{path} gives {images.paths[int(repeated[0])]} several classes, but the data is "
             "single-label; remove a row, or pass --multi-label"
         )
     targets = original_targets.copy()

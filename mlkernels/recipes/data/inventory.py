@@ -26,7 +26,7 @@ def list_unread_files(
         InputError: If an image in use has an unread label file, unless `is_chosen`.
     """
     images = {os.path.abspath(path) for split in splits for path in split.paths}
-    label_files = [*sources, *(path for split in splits for path in split.label_files)]
+    label_files = [*map(str, sources), *(path for split in splits for path in split.label_files)]
     used = images | set(map(os.path.abspath, label_files))
     trees = tuple(os.path.join(os.path.abspath(root), "") for root in roots if root.is_dir())
     unread = {path for tree in trees for path in iter_files(tree, strict=False) if path not in used}

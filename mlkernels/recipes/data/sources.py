@@ -77,6 +77,7 @@ def read_splits(
             label_separator=train.label_separator or options.label_separator,
             multi_label=options.multi_label or train.multi_label,
         )
+        val_split: Annotations | None
         if val:
             first_source, val_source = find_sources(roots[1], given_format)
             val_source = val_source or first_source

@@ -21,7 +21,8 @@ def detect_sidecars(root: Path) -> list[Path]:
 
 def read_sidecars(root: Path, options: ReadOptions) -> Iterator[Annotations]:
     """Read the sidecars under `root`. An empty sidecar means that the image has no class."""
-    annotations, unlabeled = Annotations(str(root)), []
+    annotations = Annotations(str(root))
+    unlabeled: list[str] = []
     suffix = options.sidecar_suffix and "." + options.sidecar_suffix.lstrip(".").lower()
     for image_path, sidecars in _iter_sidecars(root, [suffix] if suffix else SIDECAR_SUFFIXES):
         if len(sidecars) > 1 and not suffix:
