@@ -68,12 +68,13 @@ def fit_noisy_calibration(logits: Logits, targets: Labels) -> tuple[np.ndarray, 
 
 def _count_labels(logits: Logits, targets: Labels, scale: float, bias: float) -> np.ndarray:
     """Return `[2, N, bin_count]`: each class's negatives and positives by the nearest bin."""
-    bin_count, step, counts = len(_BIN_LOGITS), float(_BIN_LOGITS[1] - _BIN_LOGITS[0]), []
+    bin_count, step = len(_BIN_LOGITS), float(_BIN_LOGITS[1] - _BIN_LOGITS[0])
+    # Allocated once: results kept between the blocks' temporaries would fragment the heap.
+    counts = np.empty((2, logits.shape[1], bin_count))
     for block in iter_labeled_blocks(logits, targets, scale / step, (bias - _BIN_LOGITS[0]) / step):
         bins = block.logits.round().clip(0, bin_count - 1).astype(np.int64)
         bins += bin_count * np.arange(len(bins))[:, None]
-        by_label = [
-            np.bincount(bins[block.labels == y], None, len(bins) * bin_count) for y in (0, 1)
-        ]
-        counts.append(np.reshape(by_label, (2, -1, bin_count)))
-    return np.concatenate(counts, 1).astype(np.float64)
+        for label in (0, 1):
+            flat_counts = np.bincount(bins[block.labels == label], minlength=len(bins) * bin_count)
+            counts[label, block.classes] = flat_counts.reshape(-1, bin_count)
+    return counts
