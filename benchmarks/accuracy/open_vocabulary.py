@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
 
 from benchmarks.accuracy.results import parse_arguments, save_table
 from mlkernels import from_class_names
@@ -24,7 +27,7 @@ BACKBONE = Backbone("google/siglip2-base-patch16-224")
 SUBSETS = ((16, 1), (63, 4), (765, 0))  # (images, minimum positives of each class)
 COLUMNS = [
     *("Labeled images", "With names", "Its micro-F1", "Meaningless names"),
-    *("Linear", "ML-Decoder", "Their blend"),
+    *("Logistic regression", "ML-Decoder", "ML-Decoder and linear"),
 ]
 SETUP = (
     f"VOC mAP on frozen `{BACKBONE.name}`, one seed: `create` without labels, otherwise `train`. "
@@ -64,6 +67,21 @@ def score_without_labels(data, cache):
     return rows
 
 
+@torch.no_grad()
+def score_logistic_regression(data, cache):
+    """Return the mAP of scikit-learn's defaults on SigLIP's standardized image embeddings."""
+    pool, extractor = BACKBONE.create().vision_model.head, BACKBONE.extractor()
+    train, val = (
+        np.concatenate([pool(x[None]) for x, _ in cache_features(extractor, images, cache)])
+        for images in (data.train, data.val)
+    )
+    scaler = StandardScaler().fit(train)
+    train, val = scaler.transform(train), scaler.transform(val)
+    columns = data.train.targets.T.numpy()
+    logits = [LogisticRegression().fit(train, y).decision_function(val) for y in columns]
+    return score(torch.tensor(np.stack(logits, 1)), data.val.labels)["mAP"]
+
+
 def score_with_labels(data, subset, cache):
     data = replace(data, train=select_images(data.train, *subset))
     renamed = replace(data, train=rename_classes(data.train), val=rename_classes(data.val))
@@ -81,7 +99,8 @@ def score_with_labels(data, subset, cache):
         named["model"]["mAP"],
         named["model"]["micro-F1"],
         unnamed["model"]["mAP"],
-        *(baselines[name]["mAP"] for name in ("linear", "ml-decoder", "model")),
+        score_logistic_regression(data, cache),
+        *(baselines[name]["mAP"] for name in ("ml-decoder", "model")),
     ]
 
 
