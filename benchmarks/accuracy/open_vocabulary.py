@@ -25,13 +25,36 @@ from mlkernels.recipes.training.trainer import Trainer
 
 BACKBONE = Backbone("google/siglip2-base-patch16-224")
 SUBSETS = ((16, 1), (63, 4), (765, 0))  # (images, minimum positives of each class)
+UNRELATED_NAMES = [
+    "giraffe",
+    "volcano",
+    "violin",
+    "submarine",
+    "pineapple",
+    "microscope",
+    "penguin",
+    "lighthouse",
+    "pizza",
+    "snowman",
+    "cactus",
+    "jellyfish",
+    "typewriter",
+    "waterfall",
+    "chess board",
+    "hot air balloon",
+    "sushi",
+    "telescope",
+    "zebra",
+    "x-ray",
+]
 COLUMNS = [
     *("Labeled images", "With names", "Its micro-F1", "Meaningless names"),
     *("Logistic regression", "ML-Decoder", "ML-Decoder and linear"),
 ]
 SETUP = (
     f"VOC mAP on frozen `{BACKBONE.name}`, one seed: `create` without labels, otherwise `train`. "
-    "The small sets have at least 1 and 4 positives a class. The last three columns use no names."
+    "The small sets have at least 1 and 4 positives a class. The last three columns use no names. "
+    "With `create`'s threshold, an unrelated name such as giraffe tags {:.1%} of the images."
 )
 
 
@@ -65,6 +88,12 @@ def score_without_labels(data, cache):
         metrics = score(logits, images.labels, [0.5] * len(images.class_names))
         rows.append([label, metrics["mAP"], metrics["micro-F1"], *[None] * 4])
     return rows
+
+
+def compute_false_positive_rate(images, cache):
+    head = from_class_names(UNRELATED_NAMES, BACKBONE.name).get_classifier()
+    logits = predict(head, cache_features(BACKBONE.extractor(), images, cache))
+    return (logits > 0).float().mean().item()
 
 
 @torch.no_grad()
@@ -109,7 +138,8 @@ def main(argv=None):
     data = load_data(arguments.data / "voc")
     rows = score_without_labels(data, arguments.cache)
     rows += [score_with_labels(data, subset, arguments.cache) for subset in SUBSETS]
-    save_table("open_vocabulary", arguments, "Class names", SETUP, COLUMNS, rows)
+    setup = SETUP.format(compute_false_positive_rate(data.val, arguments.cache))
+    save_table("open_vocabulary", arguments, "Class names", setup, COLUMNS, rows)
 
 
 if __name__ == "__main__":
