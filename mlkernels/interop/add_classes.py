@@ -1,6 +1,6 @@
 """Adding classes to a trained model or head."""
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -68,7 +68,7 @@ def add_classes[Model: nn.Module](
             module.class_names = names
     for module in modules:
         thresholds: Any = vars(module).get("thresholds")
-        if isinstance(thresholds, Sized) and len(thresholds) == old_count:
+        if isinstance(thresholds, Collection) and len(thresholds) == old_count:
             module.thresholds = [*map(float, thresholds), *[DEFAULT_THRESHOLD] * count]
     losses = [module for module in model_or_head.modules() if isinstance(module, _LOSS_TYPES)]
     for criterion in (*get_criteria(model_or_head).values(), *losses):

@@ -121,7 +121,7 @@ def _describe_builtin_module(module: Any) -> Description:
     module = unwrap_compiled(module)
     cls = get_original_class(module)
     name = cls.__name__
-    if _MODULE_CLASSES.get(name) is not cls:
+    if cls not in _MODULE_CLASSES.values():
         raise NotSerializableError(f"{name} is a custom module")
     if cls is nn.Sequential:
         names = dict(module.named_children())

@@ -1,6 +1,7 @@
 """The grouped linear classifier that follows the decoder."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -36,7 +37,7 @@ class GroupClassifierMixin(nn.Module):
     in_features: int
     out_features: int
     weight: Tensor
-    bias: Tensor
+    bias: Any  # `nn.Linear` declares another type.
 
     def _decode_groups(self, x: Tensor, mask: Tensor | None) -> Tensor:
         """Return one vector for each group of classes, [B, G, D], for validated features."""

@@ -57,7 +57,7 @@ def shard_classes[Head: nn.Module](head: Head, mesh: "DeviceMesh") -> Head:
     for name in ("weight", "bias"):
         full = getattr(head, name)
         if is_meta:
-            sharded = create_dtensor(full.detach()[rows], mesh, 0, len(full))
+            sharded: Tensor = create_dtensor(full.detach()[rows], mesh, 0, len(full))
         else:  # The clone lets the full tensor be freed.
             sharded = distribute_tensor(full.detach(), mesh, [Shard(0)]).clone()
         setattr(head, name, nn.Parameter(sharded, full.requires_grad))
