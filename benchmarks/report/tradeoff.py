@@ -45,9 +45,11 @@ def build_recommendation_table(results):
         best = max(point.accuracy for point in points)
         return next(p for p in find_pareto_front(points) if p.accuracy >= best - _NEGLIGIBLE_POINTS)
 
-    choices = {"Best accuracy": front[-1], "Within one point of it": find_fastest(front)}
+    choices = {"Best accuracy": front[-1]}
+    if (close := find_fastest(front)) != front[-1]:
+        choices["Within one point of it"] = close
     for backbone in dict.fromkeys(point.backbone for point in reversed(front)):
-        if backbone != front[-1].backbone:
+        if backbone not in (front[-1].backbone, close.backbone):
             points = [point for point in front if point.backbone == backbone]
             choices[f"Faster, on {backbone}"] = find_fastest(points)
     if unlabeled := [point for point in results.points if point.head == NO_LABELS]:

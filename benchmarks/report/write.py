@@ -41,6 +41,8 @@ def format_summary(results):
 def format_machine(results):
     """Return the hardware and versions as one line."""
     formats = {"gpu": "{1}", "cpu": "{1}", "threads": "{1} threads"}
+    if results.machine.get("threads") == "1":
+        formats["threads"] = "1 thread"
     return ", ".join(
         formats.get(item[0], "{} {}").format(*item) for item in results.machine.items()
     )
@@ -68,7 +70,8 @@ def _build_tables(results, joined):
     yield tradeoff.build_digits_table(results)
     yield tables.build_speedup_table({"gpu" if results.is_gpu else "cpu": results})
     yield tables.build_slower_table(results)
-    yield tables.Table("Every case", [], [], METHOD)
+    if results.cases:
+        yield tables.Table("Every case", [], [], METHOD)
     for work, cases in tables.group_by(results.cases, lambda case: case.work).items():
         table = tables.build_speed_table(work, cases)
         sweeps = tables.group_by((case for case in cases if case.sweep), lambda case: case.sweep[0])
