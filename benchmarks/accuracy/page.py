@@ -29,7 +29,8 @@ compare heads with each other, not with published results. No run tunes on its v
 _TRADEOFF_SETUP = (
     "VOC mAP on frozen backbones at 224 px, with int8 in parentheses: eight epochs, one seed. "
     "The blend is `train`'s result. The other heads reuse the learning rates that it found, halved "
-    "for `embed_dim=256`; C-Tran has its default. [Speed](speed.md) plots these against latency."
+    "for `embed_dim=256`; C-Tran has its default. Blank cells were not run. "
+    "[Speed](speed.md) plots these against latency."
 )
 
 
