@@ -148,6 +148,30 @@ def test_convolutional_backbone_is_quantized_with_data(tmp_path):
     assert onnx.TensorProto.INT8 in {t.data_type for t in onnx.load(path).graph.initializer}
 
 
+def test_matmul_with_an_outlier_token_stays_in_float32(tmp_path):
+    """Both matmuls see the same tokens, but one has its first token scaled by 1,000."""
+    weight = np.random.default_rng(0).normal(size=(8, 8)).astype(np.float32)
+    gain = np.float32([[1000]] + [[1]] * 7)
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 18]>
+        model (float[1, 3, 8, 8] pixels) => (float[1, 3, 8, 8] y) {
+            scaled = Mul(pixels, gain)
+            [ordinary] a = MatMul(pixels, weight)
+            [outlier] b = MatMul(scaled, weight)
+            y = Add(a, b)
+        }
+    """)
+    model.graph.initializer.extend(
+        map(onnx.numpy_helper.from_array, (weight, gain), ("weight", "gain"))
+    )
+    onnx.save(model, tmp_path / "a.onnx")
+    preprocessing = Preprocessing((8, 8), [0.5] * 3, [0.5] * 3)
+    quantization._quantize(tmp_path / "a.onnx", tmp_path / "b.onnx", [], preprocessing)
+    nodes = onnx.load(tmp_path / "b.onnx").graph.node
+    assert [node.name for node in nodes if node.op_type == "MatMul"] == ["outlier"]
+    assert "MatMulInteger" in {node.op_type for node in nodes}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

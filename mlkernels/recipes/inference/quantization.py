@@ -25,6 +25,7 @@ from mlkernels.recipes.images import Preprocessing
 from mlkernels.recipes.inference.classifier import Classifier
 from mlkernels.recipes.inference.export import export_onnx, stage_file
 from mlkernels.recipes.inference.onnx_predictor import INPUT_NAME, OnnxPredictor
+from mlkernels.recipes.inference.sensitivity import select_matmuls
 
 DEFAULT_MAX_LOSS = 1.0
 
@@ -112,8 +113,11 @@ def _quantize(
         logger.warning("The convolutions stay in float32; --data gives the images to quantize them")
     is_static = bool(node_names and image_paths)
     dynamic_path = float_path.with_name("dynamic.onnx") if is_static else path
+    matmul_names = select_matmuls(float_path, preprocessing) or [""]  # Empty would select all.
     with _suppress_root_logger():
-        quantization.quantize_dynamic(float_path, dynamic_path, ["MatMul"], **options)
+        quantization.quantize_dynamic(
+            float_path, dynamic_path, ["MatMul"], nodes_to_quantize=matmul_names, **options
+        )
         if is_static:
             quantization.quantize_static(
                 dynamic_path,
