@@ -8,7 +8,7 @@ from benchmarks.harness.results import INT8, STORED_ACCURACY_PATH, Results
 
 PAGE_PATH = Path(__file__).parents[2] / "docs" / "accuracy.md"
 
-_FIRST_TABLES = ("train", "long_tail", "experts", "partial_labels")
+_FIRST_TABLES = ("train", "calibration", "precision", "int8", "open_vocabulary", "zero_shot")
 _INTRODUCTION = """\
 # Accuracy
 
@@ -29,8 +29,9 @@ compare heads with each other, not with published results. No run tunes on its v
 _TRADEOFF_SETUP = (
     "VOC mAP on frozen backbones at 224 px, with int8 in parentheses: eight epochs, one seed. "
     "The blend is `train`'s result. The other heads reuse the learning rates that it found, halved "
-    "for `embed_dim=256`; C-Tran has its default. Blank cells were not run. "
-    "[Speed](speed.md) plots these against latency."
+    "for `embed_dim=256`; C-Tran has its default. "
+    "On ResNet-18, ML-Decoder has `residual_gain=0.1`, which timm's lacks. Blank cells were not "
+    "run. [Speed](speed.md) plots these against latency."
 )
 
 
