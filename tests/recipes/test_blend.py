@@ -8,16 +8,17 @@ from mlkernels.recipes.training.blend import Blend, fit_blend, is_significantly_
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
-def test_weights_shrink_from_the_generating_ones_toward_equal(multi_label):
-    logits = dict(zip(("a", "b", "noise"), 3 * torch.randn(3, 3000, 5), strict=True))
-    true_logits = 0.25 * logits["a"] + 0.75 * logits["b"]
+def test_weights_shrink_toward_equal_and_noise_is_dropped(multi_label):
+    logits = dict(zip(("a", "b", "noise"), torch.randn(3, 3000, 5), strict=True))
+    common = 2 * torch.randn(3000, 5)
+    logits |= {name: common + 0.5 * logits[name] for name in "ab"}
+    true_logits = 0.2 * logits["a"] + 0.8 * logits["b"]
     if multi_label:
         targets = (true_logits - 2).sigmoid().bernoulli().bool()
     else:
         targets = true_logits.softmax(1).multinomial(1)[:, 0]
     weights = fit_blend(logits, targets, None).weights
-    assert list(weights) == ["a", "b"]
-    assert 0.26 < weights["a"] < 0.4
+    assert weights == pytest.approx({"a": 0.34, "b": 0.66}, abs=0.04)
 
 
 def test_blend_does_not_depend_on_the_scale_of_a_head():

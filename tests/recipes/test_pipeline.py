@@ -158,6 +158,15 @@ def test_small_set_is_tuned_out_of_fold(tmp_path):
     assert all(sorted([*first, *second]) == list(range(9)) for first, second in instance.folds)
 
 
+def test_positive_of_an_untrained_class_is_not_used_for_tuning(images, cache):
+    targets = images.targets
+    targets[:, 0] = torch.arange(56) == 7
+    instance = trainer.Trainer.from_backbone(BACKBONE, relabel(images, targets), Settings(), cache)
+    actual = instance.held_out_labels[:]
+    assert actual[instance.held_out_indices.index(7), 0] == -1
+    assert torch.equal(actual[:, 1:], targets[instance.held_out_indices, 1:].to(torch.int8))
+
+
 def test_recipe_without_a_learning_rate_needs_no_held_out_image(images, cache):
     @dataclass(frozen=True)
     class Constant(Recipe):

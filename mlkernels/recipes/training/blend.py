@@ -98,7 +98,7 @@ def fit_blend(logits: Mapping[str, Tensor], labels: Labels, log_prior: Tensor | 
 
 
 def is_significantly_better(logits: Tensor, baseline_logits: Tensor, labels: Tensor) -> bool:
-    """Return whether `logits` `[n, N]` have higher balanced accuracy, by over one standard error."""
+    """Return whether `logits` `[n, N]` gain over one standard error of balanced accuracy."""
     gains = (logits.argmax(1) == labels).float() - (baseline_logits.argmax(1) == labels).float()
     gains /= labels.bincount()[labels]
     return bool(gains.sum() > gains.norm())  # The standard error of a weighted sign test.

@@ -4,11 +4,12 @@ import copy
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -26,6 +27,7 @@ from mlkernels.recipes.data import (
     split_folds,
 )
 from mlkernels.recipes.data.features import hash_model
+from mlkernels.recipes.data.sparse_labels import UNKNOWN, SparseLabels, to_sparse
 from mlkernels.recipes.errors import InputError
 from mlkernels.recipes.heads.recipe import Recipe
 from mlkernels.recipes.images import Preprocessing, detect_bit_depth
@@ -133,13 +135,21 @@ class Trainer:
 
     @cached_property
     def held_out_labels(self) -> Labels:
-        """The labels of `held_out_indices`."""
-        return self.images.subset(self.held_out_indices).labels
+        """The labels of `held_out_indices`, unknown for a class that their fold did not train."""
+        if self.fold_count or not (self.images.multi_label and self.folds):
+            return self.images.subset(self.held_out_indices).labels
+        labels, blocks = self.images.sparse_labels.append_classes(1, UNKNOWN), []
+        for indices, held_out in self.folds:
+            # Counting such positives would favor a head that has learned nothing.
+            is_trained = labels.select(indices).count(1)[:-1] > 0
+            columns = np.where(is_trained, np.arange(len(is_trained)), len(is_trained))
+            blocks.append(labels.select(held_out).select_classes(columns))
+        return reduce(SparseLabels.concatenate, blocks)
 
     def can_tune(self, recipes: Sequence[Recipe]) -> bool:
         """Return whether images can be held out, and raise if not and `recipes` need a search."""
-        counts = self.images.subset(self.held_out_indices).class_counts()
-        if any(counts) and all(len(self.images) >= r.min_tuning_images for r in recipes):
+        has_positive = to_sparse(self.held_out_labels, self.task.num_classes).count(1).any()
+        if has_positive and all(len(self.images) >= r.min_tuning_images for r in recipes):
             return True
         if self.settings.lr is None and any(recipe.lr for recipe in recipes):
             raise InputError(
