@@ -4,16 +4,25 @@ import subprocess
 import sys
 
 import pytest
-from safetensors.torch import load_file
+import torch
 from torch.testing import assert_close
 
 from mlkernels.__main__ import main
 from mlkernels.recipes import demo, get_head_names, load_classifier
+from mlkernels.recipes.training.output_layers import rescale_logits
 from tests.recipes.samples import write_class_directories
 
 
 def load_results(directory):
     return json.loads((directory / "results.json").read_bytes())["heads"]
+
+
+def load_uncalibrated_weights(directory):
+    """The temperature's fit stops at a relative error of 1e-3, which would hide any smaller one."""
+    classifier = load_classifier(directory)
+    scale = torch.full([3], 1 / classifier.training_summary["calibration"]["scale"])
+    rescale_logits(classifier.model.get_classifier(), scale, torch.zeros(3))
+    return classifier.model.state_dict()
 
 
 def test_help_lists_the_heads(capsys):
@@ -58,7 +67,7 @@ def test_two_processes_train_the_same_head_as_one(tmp_path, backbone_options):
     assert output.count("top-1") == 1
     one, two = runs = sorted(tmp_path.glob("run*"))
     for head in ("linear", "ace"):  # ACE's loss weights the shards itself.
-        assert_close(*(load_file(run / head / "model.safetensors") for run in runs))
+        assert_close(*(load_uncalibrated_weights(run / head) for run in runs))
         assert load_results(two)[head]["losses"] == pytest.approx(
             load_results(one)[head]["losses"], 1e-4
         )

@@ -167,6 +167,16 @@ def test_positive_of_an_untrained_class_is_not_used_for_tuning(images, cache):
     assert torch.equal(actual[:, 1:], targets[instance.held_out_indices, 1:].to(torch.int8))
 
 
+def test_few_shot_set_keeps_the_default_rates_and_equal_weights(images, cache):
+    subset = relabel(images.subset(range(4)), torch.eye(3)[[0, 0, 1, 1]])
+    settings = replace(SETTINGS, lr=None, epochs=1, max_folds=2)
+    result = train_linear(subset, images, cache, settings, recipe=None)
+    summary = result.classifier.training_summary
+    assert summary["learning_rates"] == {"linear": 1e-2, "ml-decoder": 1e-3}
+    assert summary["blend_weights"] == {"linear": 0.5, "ml-decoder": 0.5}
+    assert len(result.losses["linear"]) == 4
+
+
 def test_recipe_without_a_learning_rate_needs_no_held_out_image(images, cache):
     @dataclass(frozen=True)
     class Constant(Recipe):

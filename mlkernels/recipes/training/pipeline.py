@@ -184,7 +184,7 @@ def tune(
     logits, lr_scores = {}, {}
     for recipe in _group_recipes(trainer, recipes, lrs):
         name = recipe.name
-        if options.search and recipe.lr and not trainer.settings.lr:
+        if options.search and recipe.lr and not (trainer.settings.lr or trainer.is_few_shot):
             lr_scores[name], logits[name] = _search_lr(trainer, recipe, recipe.lr, options)
             lrs[name] = select_stable_lr(lr_scores[name])
             logger.info("%s: learning rate %g", name, lrs[name])
@@ -200,7 +200,10 @@ def tune(
         ):
             log_prior = None
     blends = {name: fit_blend({name: values}, labels, log_prior) for name, values in logits.items()}
-    blends[MODEL_COLUMN] = fit_blend(logits, labels, log_prior)
+    if trainer.is_few_shot and log_prior is None:
+        blends[MODEL_COLUMN] = Blend(dict.fromkeys(logits, 1 / len(logits)))
+    else:
+        blends[MODEL_COLUMN] = fit_blend(logits, labels, log_prior)
     fixed_names = {r.name for r in recipes if not supports_rescaling(trainer.build_head(r))}
     thresholds = {}
     for name, blend in blends.items():

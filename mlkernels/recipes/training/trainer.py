@@ -2,11 +2,13 @@
 
 import copy
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, reduce
 from itertools import chain, compress
 from pathlib import Path
+from statistics import median
 from typing import Any, Self
 
 import numpy as np
@@ -42,6 +44,7 @@ _FOLD_COUNT = 5
 _MAX_HELD_OUT_IMAGES = 10_000
 # A small training set gets several folds, as long as a trial costs no more than one on this many.
 _TRIAL_IMAGE_COUNT = 1500
+_FEW_SHOT_IMAGE_COUNT, _FEW_SHOT_CLASS_SIZE, _FEW_SHOT_STEPS_PER_EPOCH = 100, 3, 8
 
 
 class Trainer:
@@ -107,6 +110,15 @@ class Trainer:
         paths = chain(self.images.paths, self.val_images.paths if self.val_images else ())
         bit_depth = self.settings.bit_depth or self._preprocessing.bit_depth
         return replace(self._preprocessing, bit_depth=bit_depth or detect_bit_depth(paths))
+
+    @cached_property
+    def is_few_shot(self) -> bool:
+        """Whether held-out scores cannot rank learning rates or heads.
+
+        Holding out one of a class's two images penalizes whatever learns from the other.
+        """
+        class_size = median([count for count in self.task.class_counts if count] or [0])
+        return len(self.images) < _FEW_SHOT_IMAGE_COUNT and class_size < _FEW_SHOT_CLASS_SIZE
 
     @cached_property
     def folds(self) -> list[tuple[list[int], list[int]]]:
@@ -195,13 +207,16 @@ class Trainer:
         if lr is None:
             recipe.fit_head(module, dataset, self.settings)
             return module, []
+        batch_size = self.settings.batch_size
+        if self.is_few_shot and not self.settings.finetune:  # One step an epoch learns too little.
+            batch_size = min(batch_size, math.ceil(len(self.images) / _FEW_SHOT_STEPS_PER_EPOCH))
         losses = fit(
             module,
             dataset,
             recipe.loss,
             self._build_optimizer(recipe, module, lr),
             epochs=self.settings.epochs,
-            batch_size=self.settings.batch_size,
+            batch_size=batch_size,
             seed=self.settings.seed,
             workers=self._loader_workers,
             description=recipe.name if indices is None else f"{recipe.name}, trying lr {lr:g}",
