@@ -89,7 +89,7 @@ def run(arguments: Namespace) -> int:
 def list_checks(device: torch.device) -> list[Check]:
     """Return the checks: heads first, which take longest, and last those that need a build."""
     checks, dtypes = [], get_native_dtypes(device)
-    head_rows = [
+    head_rows: list[tuple[str, Callable[..., float], str]] = [
         ("FusedMLDecoder, dropout", heads.measure_dropout_error, "triton"),
         *((name, partial(heads.measure_step_error, name), "torch") for name in MODEL_BUILDERS),
         ("NaN propagation", heads.measure_nan_propagation, "torch"),

@@ -56,15 +56,16 @@ def _build_ml_decoder(sizes: Sizes, dropout: float = 0.0) -> Model:
 
 
 def _build_zero_shot(sizes: Sizes) -> Model:
-    options = _get_decoder_options(sizes, 0.0) | {"query_noise": 0.0, "num_random_queries": 0}
+    options: dict[str, Any] = _get_decoder_options(sizes, 0.0)
+    options |= {"query_noise": 0.0, "num_random_queries": 0}
     vectors = _generate_exact_values(sizes.query_count, 32)
     head = ZeroShotMLDecoder(sizes.in_features, word_vectors=vectors, **options)
     return _randomize(head), _build_multi_label_batches(sizes, sizes.query_count)
 
 
 def _build_ctran(sizes: Sizes) -> Model:
-    options = {"embed_dim": sizes.embed_dim, "num_heads": sizes.num_heads, "num_layers": 1}
-    head = CTranHead(sizes.in_features, sizes.query_count, dropout=0.0, **options)
+    options: dict[str, Any] = {"embed_dim": sizes.embed_dim, "num_heads": sizes.num_heads}
+    head = CTranHead(sizes.in_features, sizes.query_count, num_layers=1, dropout=0.0, **options)
     return _randomize(head), _build_multi_label_batches(sizes, sizes.query_count)
 
 

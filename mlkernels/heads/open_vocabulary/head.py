@@ -244,7 +244,7 @@ class OpenVocabularyHead(Head):
             use_patches: As in the constructor. Without patches the logits are those of `model`.
             text_model: As in the constructor.
         """
-        pool = getattr(getattr(model, "vision_model", None), "head", None)
+        pool: Any = getattr(getattr(model, "vision_model", None), "head", None)
         if not (hasattr(pool, "probe") and hasattr(model, "logit_bias")):
             raise TypeError(
                 f"model must be a SiglipModel or a Siglip2Model, got {type(model).__name__}"

@@ -140,7 +140,7 @@ def _match_classes(images: LabelledImages, predictor: Predictor) -> LabelledImag
         label_counts = labels.positives.sum(1)
         if (invalid := np.flatnonzero(label_counts != 1)).size:
             raise InputError(
-                f"The model is single-label, but {images.paths[invalid[0]]} has "
+                f"The model is single-label, but {images.paths[int(invalid[0])]} has "
                 f"{label_counts[invalid[0]]} labels; expected 1"
             )
     labels = labels.select_classes([name in model_names for name in images.class_names])

@@ -55,8 +55,8 @@ def _format_points(curve: Curve) -> str:
     """Return SVG points (recall, 100 - precision) of the steps, whose area is the AP."""
     if not (point_count := len(curve.logits)):
         return ""
-    indices = np.linspace(point_count - 1, 0, min(point_count, _MAX_CURVE_POINTS)).round()
-    indices = indices.astype(np.int64)
+    positions = np.linspace(point_count - 1, 0, min(point_count, _MAX_CURVE_POINTS))
+    indices = positions.round().astype(np.int64)
     stops = 100 * curve.true_positives[indices] / curve.true_positives[0]
     steps = zip([0, *stops[:-1]], stops, 100 * (1 - curve.precisions[indices]), strict=True)
     return " ".join(f"{start:.1f},{y:.1f} {stop:.1f},{y:.1f}" for start, stop, y in steps)

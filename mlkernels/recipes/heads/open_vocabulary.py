@@ -89,7 +89,8 @@ def fit_head_correction(
     """
     class_count: Any = head.out_features
     with LogitFile(class_count) as logits, LogitFile(class_count) as multi_hot:
-        embedding_batches, index_batches = [], []
+        embedding_batches: list[Tensor] = []
+        index_batches: list[Tensor] = []
         for batch_logits, embedding, targets in _iter_outputs(head, examples, batch_size):
             logits.append(batch_logits if offsets is None else batch_logits.cpu() + offsets)
             embedding_batches.append(embedding)

@@ -3,7 +3,7 @@
 import itertools
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from mlkernels import viz
 from mlkernels.recipes.data import mark_output_directory
@@ -21,8 +21,8 @@ class AttentionPlotter:
 
     def __init__(self, model: Path | str, device: str | None, directory: Path) -> None:
         self.device, self.directory = parse_device(device), directory
-        self.model: Any = load_classifier(model, self.device).model
-        if not hasattr(self.model.get_classifier(), "class_attention"):
+        self.model = module = cast(Any, load_classifier(model, self.device).model)
+        if not hasattr(module.get_classifier(), "class_attention"):
             raise InputError("--attention needs a model with a linear, ml-decoder or ctran head")
         with suppress(FileExistsError):  # An existing directory may hold the user's own images.
             directory.mkdir(parents=True)

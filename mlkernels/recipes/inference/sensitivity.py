@@ -64,6 +64,6 @@ def _is_accurate(x: np.ndarray, weight: np.ndarray) -> bool:
     return bool(is_within.mean() >= 0.5)
 
 
-def _round_to(values: np.ndarray, scale: np.ndarray) -> np.ndarray:
+def _round_to(values: np.ndarray, scale: np.ndarray | float) -> np.ndarray:
     scale = np.where(scale > 0, scale, 1)
     return np.asarray(np.round(values / scale) * scale)
