@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from mlkernels.cli._options import add_device_argument, parse_positive_int
@@ -9,6 +10,7 @@ from mlkernels.interop.from_class_names import DEFAULT_BACKBONE, from_class_name
 from mlkernels.recipes.backbone import convert_loading_errors
 from mlkernels.recipes.distributed import parse_device
 from mlkernels.recipes.errors import InputError, format_list
+from mlkernels.recipes.images import Preprocessing
 from mlkernels.recipes.inference.classifier import Classifier
 from mlkernels.recipes.inference.directories import validate_model_directory
 
@@ -56,7 +58,10 @@ def run(arguments: argparse.Namespace) -> int:
             image_size=arguments.image_size,
             device=device,
         )
-    Classifier.from_model(model).save(directory, overwrite=arguments.overwrite)
+    classifier = Classifier.from_model(model)
+    # A new model: `from_model` would give it the full decoding that stored models keep.
+    preprocessing = Preprocessing(**model.preprocessing)
+    replace(classifier, preprocessing=preprocessing).save(directory, overwrite=arguments.overwrite)
     print(f"The scores are uncalibrated until `mlkernels train DATA --from {directory}`.")
     print(f"Saved {directory}. Next: mlkernels predict {directory} PATH...")
     return 0

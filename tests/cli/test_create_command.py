@@ -32,6 +32,7 @@ def test_created_model_predicts_and_exports(
 
     classifier, image = load_classifier(tmp_path / "model"), write_image(tmp_path / "a.png")
     assert list(classifier.class_names) == list(DESCRIPTIONS)
+    assert classifier.preprocessing.reduced_decoding
     model = from_class_names(list(DESCRIPTIONS.values()), siglip_directory, multi_label=multi_label)
     logits = model(classifier.pixels(image)[None]).logits[0].detach()
     assert_close(classifier.predict(image), logits.sigmoid() if multi_label else logits.softmax(0))
