@@ -138,7 +138,7 @@ def _match_classes(images: LabelledImages, predictor: Predictor) -> LabelledImag
     labels = images.sparse_labels
     if not predictor.multi_label:
         label_counts = labels.positives.sum(1)
-        if (invalid := np.flatnonzero(label_counts != 1)).size:
+        if invalid := np.flatnonzero(label_counts != 1).tolist():
             raise InputError(
                 f"The model is single-label, but {images.paths[int(invalid[0])]} has "
                 f"{label_counts[invalid[0]]} labels; expected 1"

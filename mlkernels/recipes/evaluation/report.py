@@ -80,7 +80,7 @@ class Evaluation:
         notes[f"No threshold assures {target}"] = errors
         summary = (
             f"The thresholds are fitted for {target} at {100 * fit.confidence:g}% confidence on "
-            "these images, so precision on new images is lower than shown."
+            "these images, so the precision shown is optimistic."
         )
         if fit.has_shared_bound:
             outcome = f"Those classes reach {target} together, but not each alone."
