@@ -5,7 +5,7 @@ from benchmarks.accuracy.train import HEADINGS, run_case
 from mlkernels.recipes.shots import shot_accuracy
 
 SETUP = (
-    "The CIFAR-LT run with ResNet-18 above: top-1 of classes with over 100, 20 to 100 and under 20 "
+    "CIFAR-LT, frozen ResNet-18 at 96 px: top-1 of classes with over 100, 20 to 100 and under 20 "
     "training images."
 )
 
