@@ -14,13 +14,13 @@ from mlkernels.recipes import (
     LabelledImages,
     Settings,
     cache_features,
+    get_recipe,
     load_data,
     score,
     train_classifier,
 )
 from mlkernels.recipes.training.loop import predict
 from mlkernels.recipes.training.pipeline import run_pipeline
-from mlkernels.recipes.training.train import select_recipes
 from mlkernels.recipes.training.trainer import Trainer
 
 BACKBONE = Backbone("google/siglip2-base-patch16-224")
@@ -122,7 +122,8 @@ def score_with_labels(data, subset, cache):
     trainer = Trainer.from_backbone(
         BACKBONE, renamed.train, Settings(), cache, checkpoints, val_images=renamed.val
     )
-    baselines = run_pipeline(trainer, select_recipes(BACKBONE, trainer)[:2]).metrics
+    recipes = [get_recipe("linear"), get_recipe("ml-decoder", embed_dim=128, ffn_dim=340)]
+    baselines = run_pipeline(trainer, recipes).metrics
     return [
         len(data.train),
         named["model"]["mAP"],

@@ -83,7 +83,7 @@ def test_one_image_for_each_class_trains(siglip_directory, tmp_path, align_names
     ("images_per_class", "sign", "finetune", "expected"),
     [
         (5, 1, False, ["open-vocabulary"]),
-        (2, -1, False, ["open-vocabulary"]),
+        (1, -1, False, ["open-vocabulary"]),
         (5, -1, False, ["linear", "ml-decoder"]),
         (17, 1, False, ["linear", "ml-decoder", "open-vocabulary"]),
         (17, 1, True, ["linear", "ml-decoder"]),

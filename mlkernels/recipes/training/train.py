@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from statistics import median
 
 import torch
 from torch import nn
@@ -27,8 +26,6 @@ logger = logging.getLogger(__name__)
 # Single-label data is long-tailed if its largest class has this many times the images of its tenth
 # percentile.
 _MIN_IMBALANCE = 10
-# With fewer positives a class, the open-vocabulary head is the best even without useful names.
-_MIN_POSITIVES_FOR_SEARCH = 3
 _DECODER_OPTIONS = {"embed_dim": 128, "ffn_dim": 340}
 _SINGLE_LABEL_GROUPS = 16  # More queries cost time and do not raise single-label accuracy.
 _RESNET_RESIDUAL_GAIN = 0.1  # Attention starts too weak on a backbone without layer normalization.
@@ -119,10 +116,10 @@ def select_recipes(
 
     recipe = get_recipe("open-vocabulary")
     trainer.validate_recipes([recipe])
-    if trainer.can_tune([recipe]):
+    if trainer.can_tune([recipe]) and not trainer.is_few_shot:
         return [*recipes, recipe]
     # Too few images to fit a blend, but the untrained head can be scored on all of them.
-    if median(trainer.task.class_counts) >= _MIN_POSITIVES_FOR_SEARCH:
+    if trainer.can_tune([]):  # The other heads need held-out images.
         head = trainer.build_head(recipe).to(trainer.settings.device)
         features = trainer.get_features(trainer.images, pooled=False)
         if not has_informative_names(head, features, trainer.settings.batch_size):
