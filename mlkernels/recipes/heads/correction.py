@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # The standard deviations of the priors. The embeddings are unit vectors.
-_WEIGHT_STD = 6.0
+_MULTI_LABEL_WEIGHT_STD, _SINGLE_LABEL_WEIGHT_STD = 6.0, 24.0
 _SHARED_SCALE_STD, _CLASS_SCALE_STD = 0.5, 0.1
 _SHARED_BIAS_STD, _CLASS_BIAS_STD = 3.0, 1.0
 _MAX_ITERATIONS, _HISTORY_SIZE = 100, 10
@@ -44,6 +44,7 @@ def fit_correction(
     # Softmax logits have an arbitrary offset in each row, so only a common scale has a meaning.
     class_scale_std = _CLASS_SCALE_STD if targets.ndim == 2 else 0.0
     shared_scale_std = _SHARED_SCALE_STD if targets.ndim == 2 or is_trained.all() else 0.0
+    weight_std = _MULTI_LABEL_WEIGHT_STD if targets.ndim == 2 else _SINGLE_LABEL_WEIGHT_STD
     mask, mean = is_trained.to(device), embeddings.mean(0)
     # In units of the priors' standard deviations, which also conditions the problem.
     shapes = (class_count, len(mean)), class_count, class_count, 1, 1
@@ -51,7 +52,7 @@ def fit_correction(
 
     def build_correction() -> Correction:
         weight, class_scale, class_bias, shared_scale, shared_bias = variables
-        weight = _WEIGHT_STD * weight * mask[:, None]
+        weight = weight_std * weight * mask[:, None]
         scale = 1 + (shared_scale_std * shared_scale + class_scale_std * class_scale) * mask
         bias = (_SHARED_BIAS_STD * shared_bias + _CLASS_BIAS_STD * class_bias) * mask
         return Correction(scale, weight, bias - weight @ mean)
