@@ -29,7 +29,7 @@ compare heads with each other, not with published results. No run tunes on its v
 _TRADEOFF_SETUP = (
     "VOC mAP on frozen backbones at 224 px, with int8 in parentheses: eight epochs, one seed. "
     "The blend is `train`'s result. The other heads reuse the learning rates that it found, halved "
-    "for `embed_dim=256`; C-Tran has its default. "
+    "for `embed_dim=256`. "
     "On ResNet-18, ML-Decoder has `residual_gain=0.1`, which timm's lacks. Blank cells were not "
     "run. [Speed](speed.md) plots these against latency."
 )

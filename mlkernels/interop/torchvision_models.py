@@ -92,7 +92,8 @@ class TorchvisionAdapter(HeadAdapterMixin):
     _family: str
 
     def __init_subclass__(cls) -> None:
-        if not hasattr(cls, "_family"):  # `fully_shard` derives a further class, which inherits it.
+        # `fully_shard` derives a further class from the adapted one, and inherits its family.
+        if not issubclass(cls.__bases__[-1], TorchvisionAdapter):
             cls._family = _get_family(cls.__bases__[-1])
 
     @classmethod

@@ -15,11 +15,11 @@ def test_known_label_changes_prediction_for_identical_images(tmp_path, capsys):
     file = write_coco(tmp_path / "train.json", create_coco([[1, 7], [90]] * 16), images)
     save_file(BACKBONE.create().state_dict(), tmp_path / "weights.safetensors")
     options = "--backbone test_convnext --image-size 64 --heads ctran --set ctran.embed_dim=16 "
-    options += "--set ctran.num_layers=1 --set ctran.dropout=0 --epochs 150 --lr 1e-2"
+    options += "--set ctran.num_layers=1 --set ctran.dropout=0 --epochs 200 --lr 1e-2"
     paths = [file, "--images", images, "--weights", tmp_path / "weights.safetensors", "--out", run]
     assert run_command(["compare", *map(str, paths), *options.split()]) == 0
     results = json.loads((run / "results.json").read_bytes())
-    assert list(results["heads"]["ctran"]["metrics"]) == ["mAP", "CF1", "OF1"]
+    assert list(results["heads"]["ctran"]["metrics"]) == ["mAP", "micro-F1", "CF1", "OF1"]
     capsys.readouterr()
 
     arguments = [str(run / "ctran"), str(images / "0.png"), "--out", str(plot)]

@@ -132,7 +132,10 @@ def _find_matches(
         ]
 
     paths_by_key: dict[str, list[str]] = {key: [] for name in names for key in get_keys(name)}
+    only_root = None
     for index, (root, max_depth) in enumerate(searches):
+        if only_root not in (None, root):
+            continue
         for path in iter_files(root, max_depth=max_depth, strict=False):
             directory, name = os.path.split(path)
             for variant in (name, name.rpartition(".")[0]) if is_image_name(name) else (name,):
@@ -141,6 +144,10 @@ def _find_matches(
         keys = [next(filter(paths_by_key.get, reversed(get_keys(name))), "") for name in names]
         if all(keys) and (index == 0 or max_depth == 0):
             break
+        # If most images are beside their annotations, another data set must not supply the rest.
+        is_nested = root.name.lower() in ANNOTATION_DIRECTORY_NAMES
+        if index == 0 and not is_nested and 2 * keys.count("") <= len(keys):
+            only_root = root
     return keys, {key: paths_by_key[key] for key in keys if key}
 
 

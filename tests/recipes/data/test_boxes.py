@@ -105,7 +105,8 @@ def test_yolo_layouts(write_files, get_labels, config, images, labels):
         ({"labels/0.txt": f"2 {YOLO_BOX}", "a.yaml": "nc: 1\rnames: [a]\r"}, "class id 2"),
         ({"labels/0.txt": f"0 {YOLO_BOX}", "classes.txt": ""}, "lists no class names"),
         ({"a.yaml": "names: [a"}, "not valid YAML"),
-        ({"a.yaml": "names: " + "[" * 600 + "]" * 600}, "not valid YAML"),
+        # Which of the two errors it gets depends on the process's recursion limit.
+        ({"a.yaml": "names: " + "[" * 600 + "]" * 600}, "not valid YAML|a list of strings"),
         ({"a.yaml": "nc: 99999999999"}, "exceeds the maximum"),
         ({"a.json": format_coco(None)}, 'must have a "bbox"'),
         ({"Annotations/0.xml": "<annotation><object>"}, "not valid XML"),

@@ -91,6 +91,14 @@ def test_unresolvable_names_raise(write_files, names, message):
         load_data(root)
 
 
+def test_missing_image_is_not_taken_from_another_data_set(tmp_path):
+    for name in ("train_a", "train_b"):
+        write_coco(tmp_path / name / "labels.json", create_coco(LABELS * 4), tmp_path / name)
+    (tmp_path / "train_a/0.png").unlink()
+    with pytest.raises(InputError, match=r"1 of the \d+ images .*: 0.png"):
+        load_data(tmp_path / "train_a/labels.json")
+
+
 def test_cvat_export(tmp_path):
     path = tmp_path / "export/annotations/instances_default.json"
     write_coco(path, create_coco(LABELS * 4), tmp_path / "export/images/default")
